@@ -1,0 +1,1 @@
+"""Optimizes a PyTorch model's kernels and hands back a verified patch."""

@@ -1,0 +1,1 @@
+"""Coders write candidates; judges advise on them."""

@@ -1,0 +1,1 @@
+"""Builds and inspects the kernels of each language."""

@@ -1,0 +1,1 @@
+"""Loads a model file, captures its graphs and cuts them into regions."""

@@ -1,0 +1,111 @@
+"""Loads a model file as its author would: as a real module, with its siblings importable."""
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import random
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from autokernel.core.errors import SetupError
+from autokernel.core.record import digest
+
+
+@contextlib.contextmanager
+def user_code(path: Path, doing: str) -> Iterator[None]:
+    """Keeps the user's prints off stdout, and turns their exceptions into a SetupError."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except SetupError:
+        raise
+    except SyntaxError as error:
+        raise SetupError(f"{error.filename or path}:{error.lineno}: syntax error: {error.msg}") from error
+    except ModuleNotFoundError as error:
+        raise SetupError(
+            f"{path} needs the package {error.name!r}, which is missing. Install it for {sys.executable}."
+        ) from error
+    except (Exception, SystemExit) as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        place = f"{path}:{lines[-1]}" if lines else path
+        raise SetupError(f"{place}: {doing} failed: {type(error).__name__}: {str(error)[:600]}") from error
+
+
+def import_file(path: Path) -> ModuleType:
+    # Dynamo cannot trace a module that is missing from sys.modules.
+    name = f"autokernel_file_{digest(str(path))}"
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # Compiled from the source each time: a cached .pyc can be stale, and would litter the user's folder.
+    exec(loader.source_to_code(path.read_bytes(), str(path)), module.__dict__)
+    return module
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+class ModelFile:
+    """A file that defines `Model`, `get_inputs()` and perhaps `get_init_inputs()` and `DYNAMIC_DIMS`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        if not self.path.is_file():
+            raise SetupError(f"{path} is not a file. Give the path of a Python file that defines Model.")
+        if str(self.path.parent) not in sys.path:
+            sys.path.insert(0, str(self.path.parent))
+        seed_everything(0)
+        with user_code(self.path, "importing the file"):
+            self.module = import_file(self.path)
+        for name, meaning in (
+            ("Model", "a torch.nn.Module"),
+            ("get_inputs", "a function that lists its inputs"),
+        ):
+            if not callable(getattr(self.module, name, None)):
+                raise SetupError(f"{path} does not define {name}. Add {name}, {meaning}.")
+
+    @property
+    def dynamic_dims(self) -> dict[int, dict[int, str]]:
+        return getattr(self.module, "DYNAMIC_DIMS", {})
+
+    def init_inputs(self) -> list[Any]:
+        seed_everything(0)
+        with user_code(self.path, "get_init_inputs()"):
+            return list(getattr(self.module, "get_init_inputs", list)())
+
+    def build(self) -> torch.nn.Module:
+        """The model in evaluation mode. Random weights are the same in every process."""
+        arguments = self.init_inputs()
+        with user_code(self.path, "building Model"):
+            model = self.module.Model(*arguments)
+        if not isinstance(model, torch.nn.Module):
+            raise SetupError(f"{self.path}: Model gives a {type(model).__name__}, not a torch.nn.Module.")
+        model.eval()
+        return model
+
+    def inputs(self, seed: int = 0) -> list[Any]:
+        seed_everything(seed)
+        with user_code(self.path, "get_inputs()"):
+            inputs = self.module.get_inputs()
+        if not isinstance(inputs, list | tuple):
+            raise SetupError(
+                f"{self.path}: get_inputs() returns a {type(inputs).__name__}. Return a list of forward's arguments."
+            )
+        return list(inputs)
+
+    def run(self, model: torch.nn.Module, inputs: list[Any]) -> Any:
+        with user_code(self.path, "calling the model on the inputs from get_inputs()"), torch.no_grad():
+            return model(*inputs)

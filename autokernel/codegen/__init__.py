@@ -1,0 +1,1 @@
+"""The built-in generator: from a problem's graph to C++ or Triton."""

@@ -1,0 +1,14 @@
+"""The choices that the generator leaves to the search."""
+
+from typing import Literal
+
+from autokernel.core.record import Record
+
+Choices = dict[str, str]
+Concern = Literal["compute", "memory", "threading", "fusion"]
+
+
+class Knob(Record):
+    name: str
+    values: tuple[str, ...]  # the default first, then in order of promise
+    concern: Concern

@@ -1,0 +1,68 @@
+"""Where a model spends its time."""
+
+from typing import Literal
+
+from autokernel.core.graph import Graph, Occurrence
+from autokernel.core.problem import Problem
+from autokernel.core.record import Record
+
+
+class Hardware(Record):
+    """Measurements compare only where this is equal."""
+
+    device: str
+    name: str
+    vector_isa: str
+    threads: int
+    torch_version: str
+
+
+class Ceilings(Record):
+    """The roofline's ceilings, as measured on this machine."""
+
+    flops_per_s: float
+    memory_bytes_per_s: float
+    cache_bytes_per_s: float
+
+
+class Hotspot(Record):
+    """All occurrences of one region. Times and costs are for one call of the region."""
+
+    id: str
+    name: str
+    grain: Literal["fine", "coarse"]  # fine regions never overlap; a coarse one is a union of them
+    parts: tuple[str, ...] = ()  # of a coarse hotspot: the ids of its fine ones, with repeats
+    occurrences: tuple[Occurrence, ...]
+    problem: Problem
+    calls: int  # per call of the model
+    share: float  # of the eager model's wall time, all calls together
+    eager_ms: float
+    floor_ms: float
+    flops: int
+    bytes: int
+    bound: Literal["compute", "memory"]
+    shapes: tuple[str, ...]
+    source_lines: tuple[str, ...]
+
+    @property
+    def amdahl_speedup(self) -> float:
+        """The whole model's speedup over eager if this hotspot alone ran at its roofline."""
+        return 1 / (1 - self.share * max(0.0, 1 - self.floor_ms / self.eager_ms))
+
+
+class ModelIdentity(Record):
+    """A session goes on only while these are unchanged."""
+
+    sources: dict[str, str]  # the model file and the local files that it imports: path -> content hash
+    weights: str
+
+
+class Profile(Record):
+    identity: ModelIdentity
+    hardware: Hardware
+    ceilings: Ceilings
+    dtype: str
+    eager_ms: float
+    graphs: tuple[Graph, ...]
+    hotspots: tuple[Hotspot, ...]  # the largest possible gain first
+    notes: tuple[str, ...] = ()  # what was left to PyTorch, and why

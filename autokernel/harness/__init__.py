@@ -1,0 +1,1 @@
+"""The only correctness check and the only timer."""

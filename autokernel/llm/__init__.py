@@ -1,0 +1,1 @@
+"""Clients of hosted and local language models."""

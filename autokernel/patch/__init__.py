@@ -1,0 +1,1 @@
+"""Writes the kernel folder and the diff that installs it."""

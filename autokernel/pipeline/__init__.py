@@ -1,0 +1,1 @@
+"""Connects the parts: optimize, resume, assemble, export and verify."""

@@ -1,0 +1,1 @@
+"""What a coder is told about each back end."""

@@ -1,0 +1,80 @@
+"""What a candidate declares so that it composes with others."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A tensor's layout. Strides are in elements, and row-major when left out.
+
+    A `per_thread` buffer is scratch: each thread of a kernel step gets a copy of its own.
+    """
+
+    shape: Sequence[int]
+    dtype: torch.dtype = torch.float32
+    strides: Sequence[int] | None = None
+    per_thread: bool = False
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Runs the C++ function `AK_STEP(name)` on every thread. It gets `reads`, then `writes`."""
+
+    name: str
+    reads: Sequence[str]
+    writes: Sequence[str]
+    sizes: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Runs a Triton kernel: `kernel[grid](*reads, *writes, **options)`."""
+
+    kernel: Any
+    grid: Sequence[int]
+    reads: Sequence[str]
+    writes: Sequence[str]
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Library:
+    """Calls Python: `function(*reads)` returns one tensor, or one per name in `writes`."""
+
+    function: Callable[..., Any]
+    reads: Sequence[str]
+    writes: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Call:
+    """Runs a candidate, given as its `ModelNew` class, on named values. Its program, if any, is inlined."""
+
+    candidate: type[torch.nn.Module]
+    inputs: Sequence[str]
+    weights: Sequence[str]
+    outputs: Sequence[str]
+
+
+Step = Kernel | Launch | Library | Call
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Named buffers and the steps that fill them.
+
+    `prepare` runs once per set of weights and may read nothing else; `steps` run on every call.
+    `buffers` gives the layout of each name that a Kernel or Launch touches. `weights` are `state_dict` keys.
+    """
+
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    steps: Sequence[Step]
+    weights: Sequence[str] = ()
+    prepare: Sequence[Step] = ()
+    buffers: Mapping[str, Buffer] = field(default_factory=dict)
+    source: str = ""

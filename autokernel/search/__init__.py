@@ -1,0 +1,1 @@
+"""Decides which candidate to ask for next. Nothing here does I/O."""
