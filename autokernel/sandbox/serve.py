@@ -1,5 +1,6 @@
 """The child's side of a Worker."""
 
+import pickle
 import pkgutil
 import sys
 import traceback
@@ -8,16 +9,21 @@ from multiprocessing.connection import Connection
 from autokernel.core.errors import SetupError
 
 
+def send(connection: Connection, message: object) -> None:
+    # Connection.send would move tensors to shared memory, where the other side could change them.
+    connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+
 def serve(target: str, connection: Connection) -> None:
     hosted = pkgutil.resolve_name(target)()
     while True:
         method, args = connection.recv()
         try:
-            connection.send((None, getattr(hosted, method)(*args)))
+            send(connection, (None, getattr(hosted, method)(*args)))
         except (SetupError, OSError) as error:
-            connection.send((error, None))
+            send(connection, (error, None))
         except Exception as error:
-            connection.send(("".join(traceback.format_exception(error, limit=-4)), None))
+            send(connection, ("".join(traceback.format_exception(error, limit=-4)), None))
 
 
 if __name__ == "__main__":

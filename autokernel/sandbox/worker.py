@@ -15,6 +15,7 @@ from typing import Any, Self
 import psutil
 
 from autokernel.core.errors import SetupError
+from autokernel.sandbox.serve import send
 
 OUTPUT_LIMIT_BYTES = 64 << 20
 _POLL_S = 0.25
@@ -69,7 +70,7 @@ class Worker:
     def call(self, method: str, *args: object, timeout_s: float) -> Any:
         """Calls a method there. A SetupError or OSError raised there is raised here as it is."""
         try:
-            self._connection.send((method, args))
+            send(self._connection, (method, args))
             self._wait(timeout_s)
             error, value = self._connection.recv()
         except (EOFError, ConnectionError):
