@@ -1,0 +1,67 @@
+"""Compiles C++ for this processor, once per content."""
+
+import functools
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+INCLUDE = Path(__file__).parent / "include"
+FLAGS = (
+    "-std=c++17",
+    "-O3",
+    "-march=native" if platform.machine() == "x86_64" else "-mcpu=native",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-strict-aliasing",
+    "-fopenmp-simd",
+    "-fvisibility-inlines-hidden",
+    "-fPIC",
+    "-shared",
+)
+
+
+class BuildError(Exception):
+    """There is no compiler, or it refused the source."""
+
+
+def find_compiler() -> str:
+    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++", "c++"]
+    for name in names:
+        if path := shutil.which(name):
+            return path
+    raise BuildError(
+        f"no C++ compiler found (looked for {', '.join(names)}). Install g++ or clang++, or set CXX to one."
+    )
+
+
+def build(source: str) -> Path:
+    """The shared library of `source`."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autokernel" / "build"
+    library = cache / f"{hashlib.sha256((_build_inputs() + source).encode()).hexdigest()[:24]}.so"
+    if library.exists():
+        return library
+    compiler = find_compiler()
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache) as folder:
+        Path(folder, "kernel.cpp").write_text(source, encoding="utf-8")
+        command = [compiler, *FLAGS, f"-I{INCLUDE}", "kernel.cpp", "-o", "kernel.so"]
+        run = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+        if run.returncode != 0:
+            raise BuildError(f"{compiler} failed:\n{run.stderr[:4000]}")
+        Path(folder, "kernel.so").replace(library)
+    return library
+
+
+@functools.cache
+def _build_inputs() -> str:
+    """All that shapes a library besides its source. Machines may share a cache, so the processor counts."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), platform.processor())
+    headers = [path.read_text(encoding="utf-8") for path in sorted(INCLUDE.rglob("*.h"))]
+    return "\n".join([features, *FLAGS, *headers])

@@ -1,0 +1,101 @@
+"""Flattens a program, and the candidates that it calls, into steps over one set of names."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .build import BuildError, build
+from .memory import allocate, conform
+from .native import address_of
+from .program import Buffer, Call, Kernel, Launch, Library, Program, Step
+
+
+@dataclass(frozen=True)
+class NativeStep:
+    function: int
+    reads: Sequence[str]
+    writes: Sequence[str]
+    layouts: Sequence[Buffer]  # of the reads, then the writes
+    sizes: Sequence[int]
+
+
+LinkedStep = NativeStep | Library
+
+
+@dataclass
+class Linked:
+    prepare: list[LinkedStep] = field(default_factory=list)
+    steps: list[LinkedStep] = field(default_factory=list)
+
+
+def link(program: Program) -> Linked:
+    linked = Linked()
+    _inline(program, str, linked)
+    return linked
+
+
+@functools.cache
+def _load(source: str) -> ctypes.CDLL:
+    return ctypes.CDLL(str(build(source)))
+
+
+def _inline(program: Program, rename: Callable[[str], str], linked: Linked) -> None:
+    for steps, target in ((program.prepare, linked.prepare), (program.steps, linked.steps)):
+        for position, step in enumerate(steps):
+            if isinstance(step, Call):
+                _inline_call(step, rename(f"#{position}"), rename, linked)
+            else:
+                target.append(_link_step(program, step, rename))
+
+
+def _inline_call(call: Call, prefix: str, rename: Callable[[str], str], linked: Linked) -> None:
+    inputs, weights, outputs = (
+        [rename(name) for name in names] for names in (call.inputs, call.weights, call.outputs)
+    )
+    inner = getattr(call.candidate, "program", None)
+    if isinstance(inner, Program) and getattr(call.candidate.forward, "only_runs_the_program", False):
+        outer = dict(zip([*inner.inputs, *inner.outputs], [*inputs, *outputs], strict=True))
+        outer |= {f"w{position}": name for position, name in enumerate(weights)}
+        _inline(inner, lambda name: outer.get(name, f"{prefix}.{name}"), linked)
+    else:
+        linked.prepare.append(Library(functools.partial(_instantiate, call.candidate), weights, [prefix]))
+        linked.steps.append(Library(lambda module, *tensors: module(*tensors), [prefix, *inputs], outputs))
+
+
+def _instantiate(candidate: type[torch.nn.Module], *weights: torch.Tensor) -> torch.nn.Module:
+    with torch.random.fork_rng(devices=[]):  # its initialisers must not move the caller's random stream
+        module = candidate().eval().requires_grad_(False)
+    module.load_state_dict({f"w{position}": weight for position, weight in enumerate(weights)})
+    return module
+
+
+def _link_step(program: Program, step: Step, rename: Callable[[str], str]) -> LinkedStep:
+    assert not isinstance(step, Call)
+    reads, writes = [rename(name) for name in step.reads], [rename(name) for name in step.writes]
+    if isinstance(step, Library):
+        return Library(step.function, reads, writes)
+    if missing := [name for name in (*step.reads, *step.writes) if name not in program.buffers]:
+        raise ValueError(f"the program's buffers give no layout for {', '.join(missing)}")
+    layouts = [program.buffers[name] for name in (*step.reads, *step.writes)]
+    if isinstance(step, Launch):
+        return Library(functools.partial(_launch_triton, step, layouts), reads, writes)
+    return NativeStep(_function(program, step), reads, writes, layouts, step.sizes)
+
+
+def _function(program: Program, kernel: Kernel) -> int:
+    try:
+        return address_of(_load(program.source), kernel.name)
+    except AttributeError:
+        raise BuildError(f"the source has no AK_STEP({kernel.name})") from None
+
+
+def _launch_triton(step: Launch, layouts: Sequence[Buffer], *tensors: torch.Tensor) -> Any:
+    reads = [conform(*operand) for operand in zip(step.reads, tensors, layouts, strict=False)]
+    device = reads[0].device if reads else torch.get_default_device()
+    writes = [allocate(layout, device) for layout in layouts[len(reads) :]]
+    step.kernel[tuple(step.grid)](*reads, *writes, **step.options)
+    return writes

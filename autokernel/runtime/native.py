@@ -1,0 +1,39 @@
+"""The calls into team.cpp."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from .build import build
+
+Table = ctypes.Array[ctypes.c_int64]
+
+
+def table(values: Sequence[int]) -> Table:
+    return (ctypes.c_int64 * len(values))(*values)
+
+
+def address_of(library: ctypes.CDLL, function: str) -> int:
+    return ctypes.cast(library[function], ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def load_team() -> tuple[ctypes.CDLL, Table]:
+    team = ctypes.CDLL(str(build(Path(__file__).with_name("team.cpp").read_text(encoding="utf-8"))))
+    team.checksum.restype = ctypes.c_uint64
+    torch_library = ctypes.CDLL(torch._C.__file__)
+    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+    return team, table([address_of(torch_library, name) for name in names])
+
+
+def launch(steps: Table, bases: Table, threads: int) -> None:
+    team, openmp = load_team()
+    if team.run_team(openmp, steps, bases, threads):
+        raise IndexError("index out of range")
+
+
+def checksum(spans: Table) -> int:
+    return load_team()[0].checksum(spans, ctypes.c_int64(len(spans) // 2))
