@@ -1,5 +1,6 @@
 """The two roles of the search, and what they are told. Imports no torch."""
 
+import math
 from typing import Protocol
 
 from autokernel.core.dialogue import Advice
@@ -21,6 +22,11 @@ class Attempt(Record):
     choices: Choices | None = None
     evaluation: Evaluation
     advice: Advice | None = None
+
+    @property
+    def milliseconds(self) -> float:
+        """Its time per call, infinite if it was not timed."""
+        return self.evaluation.timing.candidate_ms if self.evaluation.timing else math.inf
 
 
 class Brief(Record):
