@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 Leaves = dict[str, Any]
@@ -129,7 +129,7 @@ class _ExpectedTensor:
 
     def mismatch(self, actual: Any) -> str | None:
         if type(actual) is not torch.Tensor:
-            return f"is a {type(actual).__name__}, not a plain torch.Tensor"
+            return f"is not a plain torch.Tensor but a {type(actual).__name__}: {actual!r:.80}"
         found = actual.shape, actual.dtype, actual.device
         for what, got, wanted in zip(("shape", "dtype", "device"), found, self._form, strict=True):
             if got != wanted:
@@ -169,13 +169,14 @@ class _ExpectedTensor:
         for axis, size in enumerate(shape):
             hit = wrong.movedim(axis, 0).reshape(size, -1).any(1).nonzero()
             spans.append(f"{int(hit[0])}:{int(hit[-1]) + 1}")
-        worst = badness.argmax()
-        row, column = divmod(int(worst), actual.shape[1])
+        worst = int(badness.argmax())
+        row, column = divmod(worst, actual.shape[1])
         got, wanted = actual[row, column].item(), self._exact[row, column].item()
         text = (
             f"differs in {int(wrong.count_nonzero())} of {wrong.numel()} elements, within "
             f"[{', '.join(spans)}] of shape {list(shape)}; the worst, at "
-            f"{[int(index) for index in torch.unravel_index(worst, shape)]}, is {got:.8g} and should be {wanted:.8g}"
+            f"{[int(index) for index in np.unravel_index(worst, shape)]}, "
+            f"is {got:.8g} and should be {wanted:.8g}"
         )
         if actual.is_floating_point() and math.isfinite(got - wanted):
             allowed = self._tolerance[row].item() * (abs(wanted) + self._typical)

@@ -1,0 +1,128 @@
+"""Values and memory layouts for a problem's tensors, always within what the problem allows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+Distribution = Callable[[Sequence[int], torch.Generator], torch.Tensor]
+Layout = Callable[[torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A tensor that the reference is known to accept."""
+
+    tensor: torch.Tensor
+    valid_range: tuple[int, int] | None = None
+    is_mask: bool = False
+
+    def draw(
+        self, shape: Sequence[int], distribution: Distribution | None, random: torch.Generator
+    ) -> torch.Tensor:
+        """Only ordinary floats follow `distribution`. Without one, they resemble the example."""
+        example = self.tensor
+        if example.numel() == 0:
+            return example.new_zeros(shape)
+        if example.dtype == torch.bool or self.is_mask:
+            values = self._mask(shape, random)
+        elif self.valid_range:
+            values = torch.randint(self.valid_range[0], self.valid_range[1] + 1, shape, generator=random)
+        elif not example.is_floating_point():
+            values = self._resample(shape, random)
+        elif distribution:
+            values = distribution(shape, random)
+        else:
+            values = self._resample(shape, random) * (1 - torch.rand(shape, generator=random) / 4)
+        values = values.to(example.dtype)
+        return with_strides(values, example.stride()) if values.shape == example.shape else values
+
+    def as_other_weight(self, random: torch.Generator) -> torch.Tensor:
+        """Signs stay, so that a variance stays one. No ones or zeros are left for a kernel to ignore."""
+        weight = self.tensor
+        if self.is_mask or not weight.is_floating_point():
+            return weight
+        factors = torch.rand(weight.shape, generator=random).add_(0.5)
+        return factors.mul_(weight if weight.any() else 0.25).to(weight.dtype)
+
+    def _resample(self, shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
+        return self.tensor.take(torch.randint(self.tensor.numel(), shape, generator=random))
+
+    def _mask(self, shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
+        values = self._resample(shape, random)
+        if self.tensor.dtype == torch.bool:
+            values ^= torch.rand(shape, generator=random) < 0.25
+        if values.dim():
+            # The first position of a causal or padding mask is open. No row gets masked out entirely.
+            values[..., 0] = self.tensor.flatten()[0]
+        return values
+
+
+def looks_like_mask(tensor: torch.Tensor) -> bool:
+    """Zeros and ones, or zeros and a huge negative number."""
+    if not tensor.is_floating_point() or tensor.numel() == 0:
+        return False
+    low, high = tensor.aminmax()
+    two_valued = bool(((tensor == low) | (tensor == high)).all())
+    return two_valued and bool((low == 0 and high == 1) or (low < -9000 and high == 0))
+
+
+def signed(shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
+    return torch.randn(shape, generator=random)
+
+
+def negative(shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
+    return -signed(shape, random).abs() - 0.25
+
+
+def zeros(shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
+    return torch.zeros(shape)
+
+
+def _outliers(shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
+    return signed(shape, random) * torch.where(torch.rand(shape, generator=random) < 0.01, 100, 1)
+
+
+def _constant_rows(shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
+    # Quarters add up exactly. Other constants round the same way at every step of a long sum.
+    return (torch.randint(-8, 9, (*shape[:-1], 1), generator=random) / 4).expand(*shape or [1]).reshape(shape)
+
+
+STRESSES: dict[str, Distribution] = {
+    "signed values": signed,
+    "large values (about 100)": lambda shape, random: signed(shape, random) * 100,
+    "tiny values (about 1e-4)": lambda shape, random: signed(shape, random) * 1e-4,
+    "values shifted by 100": lambda shape, random: signed(shape, random) + 100,
+    "1% outliers (about 100)": _outliers,
+    "constant rows": _constant_rows,
+}
+
+
+def with_strides(values: torch.Tensor, strides: Sequence[int], offset: int = 0) -> torch.Tensor:
+    """A view of new memory. What lies between its elements is NaN, or zero for integers."""
+    if values.numel() == 0:
+        return values
+    span = offset + 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
+    memory = values.new_full((span,), torch.nan if values.is_floating_point() else 0)
+    view = memory.as_strided(values.shape, strides, offset)
+    unrepeated = tuple(slice(None) if stride else slice(1) for stride in strides)
+    view[unrepeated] = values[unrepeated]
+    return view
+
+
+def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
+
+
+def _padded(values: torch.Tensor) -> torch.Tensor:
+    return with_strides(
+        values, _row_major([size + 3 * (axis == values.dim() - 1) for axis, size in enumerate(values.shape)])
+    )
+
+
+LAYOUTS: dict[str, Layout] = {
+    "transposed": lambda values: with_strides(values, _row_major(values.shape[::-1])[::-1]),
+    "every second element": lambda values: with_strides(values, [2 * s for s in _row_major(values.shape)]),
+    "a slice of wider rows": _padded,
+    "misaligned": lambda values: with_strides(values, _row_major(values.shape), offset=1),
+}
