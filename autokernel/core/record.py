@@ -9,6 +9,6 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True, ser_json_inf_nan="constants")
 
 
-def digest(text: str) -> str:
-    """The name under which a piece of text is stored."""
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def digest(content: str | bytes) -> str:
+    """The name under which a piece of text or a file is stored."""
+    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()[:16]

@@ -1,0 +1,3 @@
+from autokernel.cli.main import main
+
+main()

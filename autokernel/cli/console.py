@@ -1,0 +1,25 @@
+"""Consoles on which text from users and models stays text."""
+
+import re
+
+from rich.console import Console
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_PIPE_WIDTH = 160
+
+
+def make_console(*, stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPE_WIDTH
+    return console
+
+
+def plain(text: str) -> str:
+    """Without the characters that steer a terminal."""
+    return _CONTROL.sub("?", text)
+
+
+def say(console: Console, text: str, style: str | None = None) -> None:
+    """Adds no line breaks, so that a path or a command can be copied."""
+    console.print(plain(text), style=style, soft_wrap=True)

@@ -1,0 +1,107 @@
+"""Starts a session, or goes on with one."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from autokernel.core.errors import SetupError
+from autokernel.core.events import Budget, Budgeted, Settings, Started
+from autokernel.core.progress import Progress
+from autokernel.pipeline import identity, stages
+from autokernel.pipeline.session import Session
+from autokernel.pipeline.setup import announce, prepare
+from autokernel.pipeline.status import Status, describe
+from autokernel.profiling.profile import identify
+from autokernel.sandbox.worker import WorkerError
+from autokernel.search.budget import first_limits, raised_limits, require_sensible
+from autokernel.store.disk import DiskFullError, require_room
+from autokernel.store.folder import SessionFolder, latest, set_latest
+from autokernel.store.log import Log
+
+
+def optimize(settings: Settings, given: Budget, path: Path | None, progress: Progress) -> Status:
+    """Runs a new session in the folder `path`, or in the user's state folder."""
+    require_sensible(given)
+    client = prepare(settings, given)
+    limits = first_limits(given, paid=client is not None and client.priced)
+    folder = SessionFolder.make(path, settings.model_path)
+    with _writing(folder, create=True) as log:
+        if log.events():
+            raise SetupError(
+                f"{folder.path} already holds a session. Give --session another folder, or go on with it: "
+                f"autokernel resume {shlex.quote(str(folder.path))}"
+            )
+        log.append(Started(settings=settings), Budgeted(limits=limits))
+        session, previous = Session(folder, log), latest()
+        set_latest(folder.path)
+        progress.note(f"Session: {folder.path}")
+        announce(settings, limits, progress)
+        try:
+            stages.measure(session, progress)
+        except SetupError as error:
+            if not isinstance(error, DiskFullError):
+                require_room(folder.path, str(error))
+                # The model file is at fault. Once it is mended, the same command should work.
+                folder.discard()
+                set_latest(previous)
+            raise
+        stages.carry_on(session, client, progress)
+        return describe(session, running=False)
+
+
+def resume(path: Path | None, given: Budget, progress: Progress) -> Status:
+    """Goes on with the given session or the latest, and adds `given` to its budgets."""
+    require_sensible(given)
+    folder = SessionFolder.find(path)
+    with _writing(folder) as log:
+        session = Session(folder, log)
+        progress.note(f"Session: {folder.path}")
+        idle = session.finished is not None and given == Budget()
+        if idle and identity.patch_is_applied(session):
+            progress.note("The session has finished, and its patch is applied to the model.")
+            return describe(session, running=False)
+        needs_profile = _check_model(session, progress)
+        if idle and not needs_profile:
+            progress.note("The session has finished. To search on, add --minutes or --candidates.")
+            return describe(session, running=False)
+        client = prepare(session.settings, given)
+        set_latest(folder.path)
+        if given != Budget():
+            session.record(
+                Budgeted(limits=raised_limits(session.scheduler.limits, session.ledger.spent, given))
+            )
+        announce(session.settings, session.scheduler.limits, progress)
+        if needs_profile:
+            stages.measure(session, progress)
+        stages.carry_on(session, client, progress)
+        return describe(session, running=False)
+
+
+def _check_model(session: Session, progress: Progress) -> bool:
+    """Refuses a model that has changed. Returns whether this hardware still needs a profile."""
+    if session.profile is None:
+        return True
+    identity.require_same_sources(session)
+    with progress.step("Checking that the model is unchanged"):
+        model, hardware = identify(session.settings.model_path)
+    identity.require_same_weights(session, model)
+    if hardware != session.profile.hardware:
+        before = dict(session.profile.hardware)
+        changes = ", ".join(f"{key}: {before[key]} -> {now}" for key, now in hardware if now != before[key])
+        progress.note(f"The hardware has changed ({changes}), so everything is measured again.")
+    return hardware != session.profile.hardware
+
+
+@contextmanager
+def _writing(folder: SessionFolder, *, create: bool = False) -> Iterator[Log]:
+    """Holds the session's lock, and finds out whether a failure was really a full disk."""
+    try:
+        with folder.locked(), closing(Log(folder.log_path, create=create)) as log:
+            yield log
+    except DiskFullError:
+        raise
+    except (SetupError, OSError, WorkerError) as error:
+        if folder.path.exists():
+            require_room(folder.path, str(error))
+        raise

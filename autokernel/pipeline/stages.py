@@ -1,0 +1,104 @@
+"""The stages of a run. Each one looks at the session, and does only what is still to do."""
+
+import shutil
+from contextlib import closing
+
+from autokernel.core.evaluation import ModelVerdict
+from autokernel.core.events import Assembled, Evaluated, Finished, Profiled, Raced
+from autokernel.core.profile import Hotspot
+from autokernel.core.progress import Progress
+from autokernel.core.record import digest
+from autokernel.executor.interface import Executor
+from autokernel.executor.local import LocalExecutor
+from autokernel.llm.client import Client
+from autokernel.patch.edit import edited_source
+from autokernel.pipeline.assemble import Elite, assemble
+from autokernel.pipeline.identity import require_same_sources
+from autokernel.pipeline.searching import Search, evaluate
+from autokernel.pipeline.session import Session
+from autokernel.pipeline.setup import announce_profile
+from autokernel.pipeline.verify import judge_kernels
+from autokernel.profiling.profile import profile_model
+from autokernel.store.disk import require_room
+
+
+def measure(session: Session, progress: Progress) -> None:
+    """Profiles the model on this hardware."""
+    patched_model = digest(edited_source(session.settings.model_path))  # refuses a patched model
+    home = session.folder.problems_path
+    folder = home / str(session.profiles)
+    shutil.rmtree(folder, ignore_errors=True)  # what a killed capture left
+    folder.mkdir(parents=True)
+    profile = profile_model(session.settings.model_path, folder, progress)
+    require_room(session.folder.path, " ".join(profile.notes))
+
+    def portable(hotspot: Hotspot) -> Hotspot:
+        inside = hotspot.problem.folder.relative_to(session.folder.path)
+        return hotspot.model_copy(update={"problem": hotspot.problem.model_copy(update={"folder": inside})})
+
+    profile = profile.model_copy(update={"hotspots": tuple(map(portable, profile.hotspots))})
+    session.record(Profiled(profile=profile, patched_model=patched_model))
+    for older in set(home.iterdir()) - {folder}:
+        shutil.rmtree(older, ignore_errors=True)
+
+
+def carry_on(session: Session, client: Client | None, progress: Progress) -> None:
+    """Everything after the profile."""
+    assert session.profile is not None
+    announce_profile(session.profile, progress)
+    with closing(LocalExecutor()) as executor:
+        _verify_again(session, executor, progress)
+        with progress.step("Searching"):
+            Search(session, executor, client, progress).run()
+    reason = session.scheduler.why_over()
+    progress.note(f"The search is over: {reason}.")
+    require_same_sources(session)
+    _assemble(session, progress)
+    if session.awaits_race:
+        _race(session, progress)
+    elif session.result:
+        progress.note("The best kernels are the same as before, so the last result stands.")
+    session.record(Finished(reason=reason))
+
+
+def _verify_again(session: Session, executor: Executor, progress: Progress) -> None:
+    if candidates := session.ledger.unverified():
+        with progress.step(f"Checking and timing {len(candidates)} candidates on this hardware"):
+            for candidate in candidates:
+                evaluation = evaluate(session, executor, candidate.request.hotspot, candidate.draft.source)
+                session.record(Evaluated(number=candidate.request.number, evaluation=evaluation))
+
+
+def _assemble(session: Session, progress: Progress) -> None:
+    assert session.profile is not None
+    ledger = session.ledger
+    elites: dict[str, list[Elite]] = {}
+    numbers = set()
+    for hotspot, front in ledger.fronts.items():
+        for number, evaluation in front.archive.elites:
+            if evaluation.timing:
+                source = session.log.get(ledger.candidates[number].draft.source)
+                elites.setdefault(hotspot, []).append(Elite(source, evaluation.timing))
+                numbers.add(number)
+    if not numbers or (session.assembled and session.assembled.elites == numbers):
+        return
+    hotspots = tuple(map(session.located, session.profile.hotspots))
+    profile = session.profile.model_copy(update={"hotspots": hotspots})
+    files = assemble(session.settings.model_path, profile, elites, progress)
+    require_room(session.folder.path)
+    session.record(Assembled(elites=frozenset(numbers), kernel_files=session.store_files(files)))
+
+
+def _race(session: Session, progress: Progress) -> None:
+    assert session.profile is not None and session.assembled is not None
+    kernel_files = session.load_files(session.assembled.kernel_files)
+    verdict, files = judge_kernels(
+        session.settings.model_path, kernel_files, session.profile.hardware, progress
+    )
+    # A full disk must neither fail the kernels nor take a baseline out of their way.
+    require_room(session.folder.path, _failures(verdict))
+    session.record(Raced(verdict=verdict, files=session.store_files(files)))
+
+
+def _failures(verdict: ModelVerdict) -> str:
+    return " ".join([verdict.reason, *(verdict.race.skipped.values() if verdict.race else ())])
