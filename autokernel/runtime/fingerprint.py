@@ -1,6 +1,7 @@
 """Names a Dynamo graph by what it computes, so that another process finds its kernels again."""
 
 import ctypes
+import dataclasses
 import hashlib
 import types
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,13 +20,34 @@ def fingerprint(graph_module: GraphModule, example_inputs: Sequence[Any]) -> str
     first_position: dict[int, int] = {}
     for position, value in enumerate(example_inputs):
         if isinstance(value, torch.Tensor):
-            lines.append(f"{layout(value)} is input {first_position.setdefault(id(value), position)}")
+            lines.append(f"{_layout(value)} is input {first_position.setdefault(id(value), position)}")
         else:
             lines.append(_describe(value, {}))
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
 
 
-def layout(tensor: torch.Tensor) -> str:
+def call_signature(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """What the gate compares before Dynamo sees a call. Readable, because a miss shows it."""
+    named = (f"{name}={_argument(kwargs[name])}" for name in sorted(kwargs))
+    return f"({', '.join([*map(_argument, args), *named])})"
+
+
+def _argument(value: Any) -> str:
+    match value:
+        case torch.Tensor():
+            return _layout(value)
+        case None | int() | float() | str():
+            return repr(value)
+        case tuple() | list():
+            return call_signature(value, {})
+        case Mapping():
+            return call_signature((), {str(key): item for key, item in value.items()})
+        case _ if dataclasses.is_dataclass(value):
+            return call_signature((), {f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
+    return type(value).__name__
+
+
+def _layout(tensor: torch.Tensor) -> str:
     """All that a kernel assumes about a tensor."""
     kind = type(tensor).__name__
     subclass = "" if kind in _PLAIN_TENSORS else f"{kind} "
@@ -59,7 +81,7 @@ def _describe(value: Any, positions: Mapping[Node, int]) -> str:
         case slice():
             return f"slice{_describe((value.start, value.stop, value.step), positions)}"
         case torch.Tensor():
-            return f"{layout(value)} = {_content_hash(value)}"
+            return f"{_layout(value)} = {_content_hash(value)}"
         case GraphModule():
             return "{" + "; ".join(_graph_lines(value)) + "}"
         case torch.nn.Module():

@@ -1,22 +1,131 @@
-"""Puts an entry module under Dynamo."""
+"""Stands in for an entry module's `forward`, and lets only verified calls through to Dynamo."""
 
+import copy
 import functools
+import inspect
+import itertools
+import os
+import threading
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.nn.modules import module as global_hooks
+from torch.utils._pytree import tree_leaves
 
-GraphFunction = Callable[..., Any]
-DynamoBackend = Callable[[torch.fx.GraphModule, list[Any]], GraphFunction]
+from .fingerprint import call_signature
+from .importable import make_importable
+from .miss import Miss
+
+if TYPE_CHECKING:
+    from .kernel_set import KernelSet
+
+DynamoBackend = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
+Hooks = list[tuple[int, int]]  # a submodule's place in the model, and the hook's id
+
+_first_call = threading.RLock()
 
 
 def trace(model: torch.nn.Module, backend: DynamoBackend) -> Callable[..., Any]:
     """`model.forward` under Dynamo, with static shapes. Capture and the patch see the same graphs."""
-    return functools.partial(compile_entry(backend), model.forward)
+    return functools.partial(_compile_entry(backend), model.forward)
 
 
-def compile_entry(backend: DynamoBackend) -> Callable[..., Any]:
+def install(model: torch.nn.Module, kernels: "KernelSet") -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"apply() needs a torch.nn.Module, not a {type(model).__name__}")
+    if not isinstance(model.forward, Gate):
+        model.forward = Gate(model, model.forward, kernels, _hooks(model))
+
+
+class Gate:
+    def __init__(self, model: torch.nn.Module, forward: Any, kernels: "KernelSet", own_hooks: Hooks) -> None:
+        functools.update_wrapper(self, forward, updated=())
+        self.model = model
+        self.original = forward
+        self.kernels = kernels
+        # Hooks that the model came with, such as weight_norm's, are traced with it.
+        self._own_hooks = own_hooks
+        self._hooked_places = tuple(place for place, _ in own_hooks)
+        self._parameters = inspect.signature(forward)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or _is_on("AUTOKERNEL_DISABLE"):
+            return self.original(*args, **kwargs)
+        if kwargs:
+            bound = self._parameters.bind(*args, **kwargs)
+            given = bound.args, bound.kwargs
+        else:
+            given = args, kwargs
+        signature = call_signature(*given)
+        miss = self._refusal(signature, given)
+        if miss is not None:
+            self._report(miss)
+            return self.original(*args, **kwargs)
+        with self.kernels.recording() as record:
+            try:
+                result = self._run_traced(signature, *given)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                if record.graphs:  # running the model again would repeat their effects
+                    raise
+                self._report(Miss("graph", f"Dynamo cannot trace this call ({type(error).__name__})"))
+                return self.original(*args, **kwargs)
+        miss = record.miss if record.graphs else Miss("graph", "Dynamo did not trace this call")
+        if miss is not None:
+            self._report(miss)
+        return result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Gate":
+        return Gate(*copy.deepcopy((self.model, self.original), memo), self.kernels, self._own_hooks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Native code cannot be pickled: a model that is saved whole loads as the original."""
+        return getattr, (self.model, "forward")
+
+    def _refusal(self, signature: str, inputs: Any) -> Miss | None:
+        if torch.is_grad_enabled() and _needs_gradients(self.model, inputs):
+            return Miss("gradients", "gradients are on; call the model under torch.no_grad()")
+        if _is_transformed():
+            return Miss("transform", "the model is being traced, exported or transformed")
+        if torch._C._is_any_autocast_enabled():
+            return Miss("autocast", "autocast is on")
+        if (
+            global_hooks._global_forward_hooks
+            or global_hooks._global_forward_pre_hooks
+            or _hooks(self.model) != self._own_hooks
+        ):
+            return Miss("hooks", "forward hooks were added or removed")
+        return self.kernels.refusal(signature)
+
+    def _run_traced(self, signature: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Instances share entries, so a second one costs no trace. Dynamo does not notice hooks on a module
+        # that had none, and these modes would use up its eight recompiles: each gets an entry of its own.
+        key: Hashable = (
+            signature,
+            self._hooked_places,
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+        )
+        entries = self.kernels.entries
+        if key not in entries:
+            with _first_call:
+                if key not in entries:
+                    make_importable(self.model)
+                    entry = _compile_entry(self.kernels.backend)
+                    try:
+                        return entry(self.original, *args, **kwargs)
+                    finally:
+                        entries[key] = entry
+        return entries[key](self.original, *args, **kwargs)
+
+    def _report(self, miss: Miss) -> None:
+        if miss.kind == "graph" and any(module.training for module in self.model.modules()):
+            miss = Miss("training", f"{miss.reason}, and the model is in training mode; call model.eval()")
+        self.kernels.count_miss(miss, strict=_is_on("AUTOKERNEL_STRICT"))
+
+
+def _compile_entry(backend: DynamoBackend) -> Callable[..., Any]:
     # Dynamo keeps its cache, and counts recompiles, per code object: each entry gets its own.
     entry = types.FunctionType(_enter.__code__.replace(), globals())
     return torch.compile(entry, backend=backend, dynamic=False)
@@ -24,3 +133,36 @@ def compile_entry(backend: DynamoBackend) -> Callable[..., Any]:
 
 def _enter(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
+
+
+def _is_transformed() -> bool:
+    return (
+        torch._C._is_tracing()
+        or torch.compiler.is_exporting()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def _needs_gradients(model: torch.nn.Module, inputs: Any) -> bool:
+    values = itertools.chain(model.parameters(), tree_leaves(inputs))
+    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
+
+
+def _hooks(model: torch.nn.Module) -> Hooks:
+    """The hooks of submodules. The entry module's own run outside its `forward`, as they always did."""
+    hooks: Hooks = []
+    # Several times faster than model.modules(), and this runs on every call.
+    modules = list(model._modules.values())
+    for place, module in enumerate(modules):
+        if module is not None:
+            state = module.__dict__
+            if state["_modules"]:
+                modules += state["_modules"].values()
+            if state["_forward_hooks"] or state["_forward_pre_hooks"]:
+                hooks += [(place, hook) for hook in (*state["_forward_pre_hooks"], *state["_forward_hooks"])]
+    return hooks

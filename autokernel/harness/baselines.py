@@ -1,0 +1,73 @@
+"""The torch.compile settings that a patch has to beat."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._inductor.config
+import torch._inductor.freezing
+from torch._dynamo.utils import counters
+
+from autokernel.core.errors import SetupError
+
+# By the name under which each is reported: Inductor's settings.
+BASELINES: dict[str, dict[str, Any]] = {
+    "torch.compile(model)": {},
+    "torch.compile(model) with TORCHINDUCTOR_FREEZING=1 TORCHINDUCTOR_CPP_WRAPPER=1 "
+    "TORCHINDUCTOR_MAX_AUTOTUNE=1": {"freezing": True, "cpp_wrapper": True, "max_autotune": True},
+}
+_WARM_PASSES = 4
+# Contenders share the model's code objects, and with them Dynamo's count of recompiles.
+_RECOMPILE_LIMIT = 64
+
+
+def compile_baseline(name: str, model: torch.nn.Module, draws: Sequence[list[Any]]) -> Callable[..., Any]:
+    """The compiled model, warm on every draw. Raises SetupError if it is not what its name says."""
+    settings = BASELINES[name]
+    compiled = torch.compile(model, options=dict(settings))
+    graphs_before = _graphs_compiled()
+    # `options` reach only Inductor. Dynamo must see `freezing` too, or it hands over no weights to fold.
+    with (
+        torch._inductor.config.patch(settings),
+        torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT, suppress_errors=False),
+        _counting_frozen_weights() as frozen,
+        torch.no_grad(),
+    ):
+        _warm(compiled, draws)
+    if _graphs_compiled() == graphs_before:
+        raise SetupError("torch.compile compiled no graph, so it would run eager")
+    if settings.get("freezing") and any(True for _ in model.parameters()) and not any(frozen):
+        raise SetupError("freezing folded no weight")
+    return compiled
+
+
+def _warm(compiled: Callable[..., Any], draws: Sequence[list[Any]]) -> None:
+    for _ in range(_WARM_PASSES):
+        before = _graphs_compiled()
+        for inputs in draws:
+            compiled(*copy.deepcopy(inputs))
+        if _graphs_compiled() == before:
+            return
+    raise SetupError("torch.compile keeps recompiling")
+
+
+def _graphs_compiled() -> int:
+    return counters["stats"]["unique_graphs"]
+
+
+@contextlib.contextmanager
+def _counting_frozen_weights() -> Iterator[list[int]]:
+    """How many inputs freezing turned into constants, graph by graph."""
+    counts: list[int] = []
+    freeze = torch._inductor.freezing.freeze
+
+    def counting(dynamo_graph: Any, aten_graph: Any, inputs: Any) -> Any:
+        graph, kept = freeze(dynamo_graph, aten_graph, inputs)
+        counts.append(len(inputs) - len(kept))
+        return graph, kept
+
+    with mock.patch.object(torch._inductor.freezing, "freeze", counting):
+        yield counts

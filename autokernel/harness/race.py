@@ -1,0 +1,60 @@
+"""Races whole models, and says how far the patched one is ahead of the best of the others."""
+
+import copy
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from autokernel.core.evaluation import RaceResult
+from autokernel.harness.timing import Contender, interleave, paired_speedup
+
+EAGER = "eager"
+PATCHED = "patched"
+
+_TURN_S = 0.03
+_FEWEST_ROUNDS = 7
+
+
+def race_models(
+    models: Mapping[str, Callable[..., Any]],
+    draws: Sequence[list[Any]],
+    *,
+    seconds: float,
+    rounds: int = _FEWEST_ROUNDS,
+    patience_s: float = 0.0,
+) -> dict[str, list[float]]:
+    """Races for `seconds`, and on to `rounds` rounds if those fit in `patience_s`. Inputs rotate."""
+    contenders = {name: _rotating(model, draws) for name, model in models.items()}
+    with torch.no_grad():
+        start = time.perf_counter()
+        for contender in contenders.values():
+            contender()
+        round_s = 2 * (time.perf_counter() - start)  # a turn is at least a warming call and a timed one
+        rounds = max(_FEWEST_ROUNDS, min(rounds, int(patience_s / round_s)))
+        return interleave(contenders, seconds=seconds, min_rounds=rounds, turn_s=_TURN_S, warm_turns=True)
+
+
+def summarise(samples_ms: Mapping[str, Sequence[float]], skipped: Mapping[str, str]) -> RaceResult:
+    medians = {name: statistics.median(samples) for name, samples in samples_ms.items()}
+    baselines = [name for name in medians if name != PATCHED]
+    best = min(baselines, key=medians.__getitem__)
+    speedup, interval = paired_speedup(samples_ms[best], samples_ms[PATCHED])
+    return RaceResult(
+        samples_ms={name: tuple(samples) for name, samples in samples_ms.items()},
+        skipped=dict(skipped),
+        best_baseline=best,
+        eager_ms=medians[EAGER],
+        compile_ms=min((medians[name] for name in baselines if name != EAGER), default=None),
+        optimized_ms=medians[PATCHED],
+        speedup=speedup,
+        interval=interval,
+    )
+
+
+def _rotating(model: Callable[..., Any], draws: Sequence[list[Any]]) -> Contender:
+    inputs = itertools.cycle(copy.deepcopy(draws))  # its own, since a model may write to them
+    return lambda: model(*next(inputs))

@@ -1,0 +1,72 @@
+"""The folder of kernels that a patch adds beside the model file."""
+
+import re
+import tempfile
+import unicodedata
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from autokernel.core.errors import SetupError
+from autokernel.core.profile import Hardware
+from autokernel.core.record import digest
+from autokernel.patch.render import render
+
+Files = Mapping[str, str]  # path inside the folder -> text
+
+_RUNTIME = Path(__file__).parent.parent / "runtime"
+
+
+def folder_name(model_path: Path) -> str:
+    """An ASCII identifier, so that it can be imported, and named in a file of any encoding."""
+    stem = model_path.resolve().stem
+    letters = "".join(c for c in unicodedata.normalize("NFKD", stem) if not unicodedata.combining(c))
+    name = re.sub(r"\W+", "_", letters, flags=re.ASCII).strip("_")
+    if not letters.isascii():  # what was dropped may be all that tells two files apart
+        name = f"{name}_{digest(stem)[:6]}".lstrip("_")
+    return f"{name}_kernels" if name[:1].isalpha() else f"model_{name}_kernels"
+
+
+def runtime_files() -> dict[str, str]:
+    return {
+        path.relative_to(_RUNTIME.parent).as_posix(): path.read_text(encoding="utf-8")
+        for path in sorted(_RUNTIME.rglob("*"))
+        if path.suffix in (".py", ".h", ".cpp")
+    }
+
+
+def graphs_with_kernels(kernel_files: Files) -> list[str]:
+    return sorted(found[1] for path in kernel_files if (found := re.fullmatch(r"graph_(\w+)\.py", path)))
+
+
+def folder_files(
+    model_path: Path,
+    kernel_files: Files,
+    hardware: Hardware,
+    signatures: Sequence[str],
+    plain_graphs: Sequence[str] = (),
+) -> dict[str, str]:
+    """`signatures` are the verified calls. `plain_graphs` are the model's graphs that have no kernels."""
+    values = {
+        "model_name": model_path.name,
+        "folder": folder_name(model_path),
+        "hardware": hardware,
+        "signatures": list(signatures),
+        "graphs": graphs_with_kernels(kernel_files),
+        "plain_graphs": sorted(plain_graphs),
+    }
+    own = {name: render(name, **values) for name in ("README.md", "__init__.py", "load.py")}
+    return {**own, **kernel_files, **runtime_files()}
+
+
+def write_folder(files: Files, target: Path) -> None:
+    """Writes all of it or nothing, and never over existing files."""
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise SetupError(f"{target} already exists. Remove it, or name another folder.")
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        staged = Path(scratch, "folder")
+        for name, text in files.items():
+            (staged / name).parent.mkdir(parents=True, exist_ok=True)
+            (staged / name).write_bytes(text.encode())
+        staged.replace(target)

@@ -1,0 +1,163 @@
+"""Checks and races whole models, each in a process of its own. Imports no torch."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from autokernel.core.errors import SetupError
+from autokernel.core.evaluation import ModelVerdict
+from autokernel.core.profile import Hardware
+from autokernel.core.progress import Progress
+from autokernel.core.record import digest
+from autokernel.patch.folder import Files, folder_files, runtime_files, write_folder
+from autokernel.patch.mirror import write_patched_copy
+from autokernel.sandbox.worker import Worker, WorkerError, environment_without_secrets
+
+_PATCHED_MODEL = "autokernel.harness.patched_model:PatchedModel"
+_MODEL_TRIALS = "autokernel.harness.model_trials:ModelTrials"
+_STEP_LIMIT_S = 900
+_BASELINE_LIMIT_S = 1200
+
+
+def judge_kernels(
+    model_path: Path, kernel_files: Files, hardware: Hardware, progress: Progress
+) -> tuple[ModelVerdict, dict[str, str]]:
+    """The verdict on a patched copy of the model file, and the files of that patch's folder."""
+    with progress.step("Patching a copy of the model"), _start(_PATCHED_MODEL) as worker:
+        signatures = _load(worker, "signatures", model_path)
+    files = folder_files(model_path, kernel_files, hardware, signatures)
+    with tempfile.TemporaryDirectory(prefix="autokernel-patched-") as root:
+        verdict, plain_graphs = _judge(write_patched_copy(model_path, files, Path(root)), progress)
+    # Those graphs ran as they are in the check too. Naming them only stops them counting as misses.
+    return verdict, folder_files(model_path, kernel_files, hardware, signatures, plain_graphs)
+
+
+def verify(patched_model_path: Path, progress: Progress) -> ModelVerdict:
+    return _judge(patched_model_path, progress)[0]
+
+
+def _judge(path: Path, progress: Progress) -> tuple[ModelVerdict, list[str]]:
+    with _Contest(path) as contest:
+        try:
+            with progress.step("Checking the patched model"):
+                fault = contest.start()
+            if fault is not None:
+                return ModelVerdict(accepted=False, reason=fault), []
+            plain_graphs = contest.call("graphs_without_kernels")
+            for name in contest.call("baseline_names"):
+                with progress.step(f"Compiling the baseline {name}"):
+                    contest.add_baseline(name)
+            for name, reason in contest.skipped.items():
+                progress.note(f"Skipped the baseline {name}: {reason}")
+            with progress.step("Racing the patched model"):
+                race = contest.call("race", contest.skipped)
+        except WorkerError as error:
+            return ModelVerdict(accepted=False, reason=f"the patched model failed: {_cause(error)}"), []
+    reason = "the outputs match the original model's on fresh inputs"
+    return ModelVerdict(accepted=True, reason=reason, race=race), plain_graphs
+
+
+class _Contest:
+    """A worker that holds the patched model and its baselines, and is set up again if a baseline kills it."""
+
+    def __init__(self, path: Path) -> None:
+        self.skipped: dict[str, str] = {}
+        self._path = path
+        self._compiled: list[str] = []
+        self._worker = _start(_PATCHED_MODEL)
+
+    def start(self) -> str | None:
+        _load(self._worker, "load", self._path)
+        return self.call("check")
+
+    def call(self, method: str, *args: object) -> Any:
+        return self._worker.call(method, *args, timeout_s=_STEP_LIMIT_S)
+
+    def add_baseline(self, name: str) -> None:
+        try:
+            self._worker.call("add_baseline", name, timeout_s=_BASELINE_LIMIT_S)
+        except (WorkerError, SetupError, OSError) as error:
+            self.skipped[name] = _cause(error)
+            if not self._worker.alive:
+                self._restart()
+        else:
+            self._compiled.append(name)
+
+    def _restart(self) -> None:
+        self._worker = _start(_PATCHED_MODEL)
+        if fault := self.start():
+            raise WorkerError(fault)
+        compiled, self._compiled = self._compiled, []
+        for name in compiled:
+            self.add_baseline(name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._worker.close()
+
+
+class Trials:
+    """Tries kernel files in the whole model, which is loaded and traced once unless a variant crashes it."""
+
+    def __init__(self, model_path: Path, hardware: Hardware) -> None:
+        self._model_path = model_path
+        self._threads = hardware.threads
+        self._variants = tempfile.TemporaryDirectory(prefix="autokernel-trials-")
+        self._worker: Worker | None = None
+
+    def check(self, kernel_files: Files) -> str | None:
+        """Why the whole model's outputs differ with these kernels, or None."""
+        try:
+            return self._ready().call("check", self._write(kernel_files), timeout_s=_STEP_LIMIT_S)
+        except WorkerError as error:
+            return _cause(error)
+
+    def race(self, variants: Mapping[str, Files], seconds: float) -> dict[str, list[float]]:
+        """Milliseconds per call of the model, by variant and round. Raises WorkerError if one fails."""
+        packages = {name: self._write(files) for name, files in variants.items()}
+        return self._ready().call("race", packages, seconds, timeout_s=_STEP_LIMIT_S + seconds)
+
+    def _ready(self) -> Worker:
+        if self._worker is None or not self._worker.alive:
+            self._worker = _start(_MODEL_TRIALS)
+            _load(self._worker, "load", self._model_path, Path(self._variants.name), self._threads)
+        return self._worker
+
+    def _write(self, kernel_files: Files) -> str:
+        package = f"variant_{digest(json.dumps(dict(kernel_files), sort_keys=True))}"
+        folder = Path(self._variants.name, package)
+        if not folder.exists():
+            write_folder({"__init__.py": "", **kernel_files, **runtime_files()}, folder)
+        return package
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._worker is not None:
+            self._worker.close()
+        self._variants.cleanup()
+
+
+def _start(target: str) -> Worker:
+    switches = {"AUTOKERNEL_DISABLE": "0", "AUTOKERNEL_STRICT": "0"}
+    # No bytecode: it would land in the user's folders.
+    return Worker(target, env={**environment_without_secrets(), **switches, "PYTHONDONTWRITEBYTECODE": "1"})
+
+
+def _load(worker: Worker, method: str, path: Path, *args: object) -> Any:
+    """A step that runs the user's code and no kernel."""
+    try:
+        return worker.call(method, path, *args, timeout_s=_STEP_LIMIT_S)
+    except WorkerError as error:
+        raise SetupError(f"Loading and running {path.name} failed: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    """A worker's message without the frames of its traceback."""
+    lines = [line for line in str(error).splitlines() if line and not line.startswith(("  ", "Traceback"))]
+    return " ".join(lines)[:600]

@@ -1,0 +1,127 @@
+"""The kernels of one patch folder: which graphs they replace, and how often they ran."""
+
+import contextlib
+import importlib
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .build import BuildError
+from .fingerprint import fingerprint
+from .miss import Miss, MissError, MissWarning
+
+GraphFunction = Callable[..., Any]
+
+
+@dataclass
+class CallRecord:
+    """What one call of the model ran."""
+
+    graphs: int = 0
+    ran_kernels: bool = False
+    miss: Miss | None = None
+
+
+class KernelSet:
+    """`graphs` have a module `graph_<fingerprint>` in `package`. `plain_graphs` were left to PyTorch."""
+
+    def __init__(
+        self,
+        package: str,
+        *,
+        graphs: Sequence[str],
+        plain_graphs: Sequence[str],
+        signatures: Sequence[str],
+        vector_isa: str,
+    ) -> None:
+        self.entries: dict[Hashable, Callable[..., Any]] = {}  # the gates' traced functions
+        self.unknown_graphs: set[str] = set()
+        self.first_misses: dict[str, Miss] = {}  # by kind
+        self._package = package
+        self._graphs = graphs
+        self._plain_graphs = plain_graphs
+        self._signatures = signatures
+        self._loaded: dict[str, GraphFunction | Miss] = {}
+        self._wrong_cpu = _wrong_cpu(vector_isa)
+        self._hits = 0
+        self._misses: Counter[str] = Counter()
+        self._counting = threading.Lock()
+        self._thread = threading.local()
+
+    def stats(self) -> dict[str, Any]:
+        """Calls that ran kernels, and calls that ran original code, by kind of miss."""
+        with self._counting:
+            return {"hits": self._hits, "misses": dict(self._misses)}
+
+    def refusal(self, signature: str) -> Miss | None:
+        if signature not in self._signatures:
+            return Miss("inputs", f"the inputs are {signature}, but verified were {self._signatures[0]}")
+        return self._wrong_cpu
+
+    def count_miss(self, miss: Miss, *, strict: bool) -> None:
+        with self._counting:
+            self._misses[miss.kind] += 1
+            first = miss.kind not in self.first_misses
+            self.first_misses.setdefault(miss.kind, miss)
+        if strict:
+            raise MissError(f"{self._package} cannot use its kernels ({miss.kind}): {miss.reason}")
+        if first:
+            message = f"{self._package} runs the original code ({miss.kind}): {miss.reason}"
+            warnings.warn(message, MissWarning, stacklevel=6)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[CallRecord]:
+        outer = getattr(self._thread, "record", None)
+        record = self._thread.record = CallRecord()
+        try:
+            yield record
+        finally:
+            self._thread.record = outer
+        with self._counting:
+            self._hits += record.ran_kernels
+
+    def backend(self, graph_module: torch.fx.GraphModule, example_inputs: list[Any]) -> GraphFunction:
+        """The Dynamo back end: the graph's kernels if it has any, or else the graph as it is."""
+        name = fingerprint(graph_module, example_inputs)
+        # The gate looks at parameters and inputs only; any other tensor shows up here.
+        needs_gradients = torch.is_grad_enabled() and any(
+            isinstance(value, torch.Tensor) and value.requires_grad for value in example_inputs
+        )
+        gradients = Miss("gradients", "a tensor of the model requires gradients") if needs_gradients else None
+
+        def run(*args: Any) -> Any:
+            found = gradients or self._find(name)
+            record = self._thread.record
+            record.graphs += 1
+            if callable(found):
+                record.ran_kernels = True
+                return found(*args)
+            record.miss = record.miss or found
+            return graph_module.forward(*args)
+
+        return run
+
+    def _find(self, name: str) -> GraphFunction | Miss | None:
+        if name in self._plain_graphs:
+            return None
+        if name not in self._graphs:
+            self.unknown_graphs.add(name)
+            return Miss("graph", "this call's graph differs from the verified ones")
+        if name not in self._loaded:
+            try:
+                self._loaded[name] = importlib.import_module(f"{self._package}.graph_{name}").load()
+            except BuildError as error:
+                self._loaded[name] = Miss("build", str(error))
+        return self._loaded[name]
+
+
+def _wrong_cpu(verified_isa: str) -> Miss | None:
+    isa = torch.backends.cpu.get_cpu_capability()
+    if isa == verified_isa:
+        return None
+    return Miss("cpu", f"this processor has {isa}, but the kernels were verified with {verified_isa}")
