@@ -16,7 +16,7 @@ INTERRUPTED = 130
 
 
 @contextmanager
-def guarded(*, resumable: bool = False) -> Iterator[None]:
+def guarded() -> Iterator[None]:
     interrupted = False
 
     def interrupt(*_: object) -> None:
@@ -32,8 +32,7 @@ def guarded(*, resumable: bool = False) -> Iterator[None]:
     except BaseException as error:
         # An import that is cut short can turn the interrupt into any other exception.
         if interrupted or isinstance(error, KeyboardInterrupt):
-            hint = " Finished work is kept. Go on with: autokernel resume" if resumable else ""
-            _leave(f"Interrupted.{hint}", INTERRUPTED)
+            _leave("Interrupted.", INTERRUPTED)
         from autokernel.sandbox.worker import WorkerError
 
         if isinstance(error, WorkerError):

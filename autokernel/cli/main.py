@@ -24,7 +24,7 @@ Candidates = Annotated[int | None, typer.Option(metavar="N", help="Candidates to
 
 
 @app.command()
-@guarded(resumable=True)
+@guarded()
 def optimize(
     model: ModelPath,
     session: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the session here.")] = None,
@@ -72,7 +72,7 @@ def optimize(
 
 
 @app.command()
-@guarded(resumable=True)
+@guarded()
 def resume(
     session: SessionPath = None,
     minutes: Minutes = None,

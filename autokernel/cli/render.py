@@ -1,7 +1,6 @@
 """Results on stdout, for a person or as JSON."""
 
 import json
-import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from statistics import median
@@ -14,6 +13,7 @@ from autokernel.cli.console import make_console, plain, say
 from autokernel.core.evaluation import Evaluation, ModelVerdict, RaceResult
 from autokernel.core.profile import Profile
 from autokernel.pipeline.status import Status, tell_verdict
+from autokernel.store.folder import SessionFolder
 
 if TYPE_CHECKING:
     from autokernel.pipeline.export import Export
@@ -150,14 +150,14 @@ def _result(race: RaceResult | None) -> dict[str, Any] | None:
 
 
 def _next_command(report: Status) -> str | None:
-    session = shlex.quote(str(report.session))
+    command = SessionFolder(report.session).command
     if report.state == "running":
         return None
     if report.state == "stopped":
-        return f"autokernel resume {session}"
+        return command("resume")
     if report.race and report.race.won:
-        return f"autokernel export {session} --patch fast.patch"
-    return f"autokernel resume {session} --minutes 5" if report.hotspots else None
+        return f"{command('export')} --patch fast.patch"
+    return f"{command('resume')} --minutes 5" if report.hotspots else None
 
 
 def _print_race(console: Console, race: RaceResult | None) -> None:

@@ -1,6 +1,5 @@
 """Starts a session, or goes on with one."""
 
-import shlex
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -26,11 +25,11 @@ def optimize(settings: Settings, given: Budget, path: Path | None, progress: Pro
     client = prepare(settings, given)
     limits = first_limits(given, paid=client is not None and client.priced)
     folder = SessionFolder.make(path, settings.model_path)
-    with _writing(folder, create=True) as log:
+    with _writing(folder, progress, create=True) as log:
         if log.events():
             raise SetupError(
                 f"{folder.path} already holds a session. Give --session another folder, or go on with it: "
-                f"autokernel resume {shlex.quote(str(folder.path))}"
+                + folder.command("resume")
             )
         log.append(Started(settings=settings), Budgeted(limits=limits))
         session, previous = Session(folder, log), latest()
@@ -54,7 +53,7 @@ def resume(path: Path | None, given: Budget, progress: Progress) -> Status:
     """Goes on with the given session or the latest, and adds `given` to its budgets."""
     require_sensible(given)
     folder = SessionFolder.find(path)
-    with _writing(folder) as log:
+    with _writing(folder, progress) as log:
         session = Session(folder, log)
         progress.note(f"Session: {folder.path}")
         idle = session.finished is not None and given == Budget()
@@ -94,11 +93,14 @@ def _check_model(session: Session, progress: Progress) -> bool:
 
 
 @contextmanager
-def _writing(folder: SessionFolder, *, create: bool = False) -> Iterator[Log]:
+def _writing(folder: SessionFolder, progress: Progress, *, create: bool = False) -> Iterator[Log]:
     """Holds the session's lock, and finds out whether a failure was really a full disk."""
     try:
         with folder.locked(), closing(Log(folder.log_path, create=create)) as log:
             yield log
+    except KeyboardInterrupt:
+        progress.note(f"Finished work is kept. To go on: {folder.command('resume')}")
+        raise
     except DiskFullError:
         raise
     except (SetupError, OSError, WorkerError) as error:

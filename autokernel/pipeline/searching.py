@@ -15,7 +15,7 @@ from autokernel.llm.client import Client, LlmError
 from autokernel.pipeline.session import Session
 from autokernel.search.front import Candidate
 from autokernel.search.ledger import OpenRequest
-from autokernel.store.disk import mentions_full_disk, require_room
+from autokernel.store.disk import DiskFullError, mentions_full_disk, require_room
 
 LLM_PAUSES_S = (2.0, 8.0)  # between the tries of one call
 
@@ -104,9 +104,13 @@ class Search:
     def _evaluate(self, request: Proposed, draft: Generated) -> None:
         # A repeated source keeps its verdict: timing it again would only reward luck.
         twins = (c for c in self._ledger.fronts[request.hotspot].candidates if c.draft.source == draft.source)
-        evaluation = next((twin.evaluation for twin in twins), None) or evaluate(
-            self._session, self._executor, request.hotspot, draft.source
-        )
+        evaluation = next((twin.evaluation for twin in twins), None)
+        try:
+            evaluation = evaluation or evaluate(self._session, self._executor, request.hotspot, draft.source)
+        except DiskFullError:
+            raise
+        except SetupError as error:  # the region's own reference does not run
+            return self._decline(request, Declined(number=request.number, cause="failed", reason=str(error)))
         self._record(Evaluated(number=request.number, evaluation=evaluation))
         self._progress.note(f"[{self._ledger.spent.candidates}] {self._label(request)}: {_tell(evaluation)}")
 

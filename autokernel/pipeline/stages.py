@@ -3,7 +3,6 @@
 import shutil
 from contextlib import closing
 
-from autokernel.core.evaluation import ModelVerdict
 from autokernel.core.events import Assembled, Evaluated, Finished, Profiled, Raced
 from autokernel.core.profile import Hotspot
 from autokernel.core.progress import Progress
@@ -19,7 +18,7 @@ from autokernel.pipeline.session import Session
 from autokernel.pipeline.setup import announce_profile
 from autokernel.pipeline.verify import judge_kernels
 from autokernel.profiling.profile import profile_model
-from autokernel.store.disk import require_room
+from autokernel.store.disk import DiskFullError, mentions_full_disk, require_room
 
 
 def measure(session: Session, progress: Progress) -> None:
@@ -46,7 +45,7 @@ def carry_on(session: Session, client: Client | None, progress: Progress) -> Non
     """Everything after the profile."""
     assert session.profile is not None
     announce_profile(session.profile, progress)
-    with closing(LocalExecutor()) as executor:
+    with closing(LocalExecutor(session.settings.target)) as executor:
         _verify_again(session, executor, progress)
         with progress.step("Searching"):
             Search(session, executor, client, progress).run()
@@ -96,9 +95,10 @@ def _race(session: Session, progress: Progress) -> None:
         session.settings.model_path, kernel_files, session.profile.hardware, progress
     )
     # A full disk must neither fail the kernels nor take a baseline out of their way.
-    require_room(session.folder.path, _failures(verdict))
+    failures = " ".join([verdict.reason, *(verdict.race.skipped.values() if verdict.race else ())])
+    require_room(session.folder.path, failures)
+    if mentions_full_disk(failures):
+        raise DiskFullError(
+            f"A disk was full during the race. Run it again: {session.folder.command('resume')}"
+        )
     session.record(Raced(verdict=verdict, files=session.store_files(files)))
-
-
-def _failures(verdict: ModelVerdict) -> str:
-    return " ".join([verdict.reason, *(verdict.race.skipped.values() if verdict.race else ())])

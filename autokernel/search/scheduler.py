@@ -52,7 +52,8 @@ class Scheduler:
             ranked.sort(key=lambda front: front.hotspot.grain == "coarse")
         front = ranked[0]
         if "llm" not in authors:
-            front = max(ranked, key=lambda f: (f.hotspot.grain == "fine", f.hotspot.amdahl_speedup))
+            profiled = (f for f in self.ledger.fronts.values() if not f.why_done("llm"))
+            front = min(profiled, key=lambda f: f.hotspot.grain == "coarse")
         cap = self.limits.candidates
         if cap is not None and 2 * (authors.count("builtin") + 1) >= cap:
             return self._request(front, "llm")  # the built-in coder stays a minority

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import shlex
 import shutil
 import tempfile
 import time
@@ -60,6 +61,10 @@ class SessionFolder:
     @property
     def _lock_path(self) -> Path:
         return self.path / "session.lock"
+
+    def command(self, name: str) -> str:
+        """A command on this session, to paste into a shell."""
+        return shlex.join(["autokernel", name, str(self.path)])
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
