@@ -1,0 +1,56 @@
+"""Coarse regions: the fine ones between a fork of the residual stream and its join."""
+
+from collections.abc import Collection, Mapping
+
+import networkx as nx
+from torch.fx import Node
+
+from autokernel.capture.graphs import CapturedGraph
+from autokernel.capture.operators import is_view, readers
+from autokernel.capture.partition import Group, Partition, producer
+
+_MOST_PARTS = 8
+_EXIT: Group = frozenset()
+
+
+def merge_blocks(
+    graph: CapturedGraph, partition: Partition, eligible: Collection[Group]
+) -> list[list[Group]]:
+    """Merges each block of eligible groups in `partition`, and lists the groups that it was made of."""
+    dag = partition.dag.copy()
+    dag.add_node(_EXIT)
+    dag.add_edges_from([(group, _EXIT) for group in partition.dag if not dag.out_degree(group)])
+    post_dominator = nx.immediate_dominators(dag.reverse(copy=False), _EXIT)
+    forks = [
+        _branches(partition, node) for node in graph.kinds if not is_view(node) and not graph.is_fixed(node)
+    ]
+    blocks, free = [], set(eligible)
+    # In graph order, so that a block wins over the forks inside it.
+    for branches in forks:
+        block = _up_to_join(dag, post_dominator, branches) if len(branches) > 1 else set()
+        operators = [node for group in block for node in group]
+        if 1 < len(block) <= _MOST_PARTS and block <= free and partition.merge(operators):
+            free -= block
+            blocks.append(sorted(block, key=lambda group: max(map(partition.position.__getitem__, group))))
+    return blocks
+
+
+def _branches(partition: Partition, node: Node) -> set[Group]:
+    reading = {partition.group_of[reader] for reader in readers(node) if reader in partition.position}
+    return {group for group in reading if producer(node) not in group}
+
+
+def _up_to_join(dag: nx.DiGraph, post_dominator: Mapping[Group, Group], branches: set[Group]) -> set[Group]:
+    """The groups from the branches to the first that all of them lead through. Empty if that is far."""
+    chains = []
+    for group in branches:
+        chain: list[Group] = []
+        while group != _EXIT and len(chain) < _MOST_PARTS:
+            chain.append(group)
+            group = post_dominator[group]
+        chains.append(chain)
+    join = next((group for group in chains[0] if all(group in chain for chain in chains)), None)
+    if join is None:
+        return set()
+    inside = nx.restricted_view(dag, [], list(dag.out_edges(join)))
+    return {group for layer in nx.bfs_layers(inside, list(branches)) for group in layer}

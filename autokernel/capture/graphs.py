@@ -1,0 +1,169 @@
+"""Captures a model's graphs as statements, and makes sure that those reproduce them."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import fx
+
+from autokernel.capture.layout import channels_last
+from autokernel.capture.lowering import UnfaithfulError, inline_constants, results
+from autokernel.capture.model_file import ModelFile
+from autokernel.capture.operators import base, is_effect, is_getitem, is_view
+from autokernel.capture.printing import Namer, expression, label
+from autokernel.capture.recording import Recorder, Recording, first_line, snapshot
+from autokernel.capture.replay import Replay
+from autokernel.capture.simplify import returned_memory, same_layout, simplify, written_arguments
+from autokernel.capture.tensors import spec_of
+from autokernel.core.graph import Graph, Statement, TensorSpec
+from autokernel.runtime.gate import trace
+
+Kind = Literal["input", "weight", "constant", "view", "compute", "effect"]
+
+
+@dataclass(eq=False)
+class CapturedGraph:
+    record: Graph
+    names: dict[fx.Node, str]  # arguments and statements, in order
+    kinds: dict[fx.Node, Kind]
+    calls: list[list[torch.Tensor]]  # the real arguments of each call
+    written: set[str]  # the arguments that it writes to
+    specs: dict[str, TensorSpec] = field(default_factory=dict)  # as they were in a real run
+
+    def arguments(self, call: int = 0) -> list[torch.Tensor]:
+        """Arguments that the graph is free to write to."""
+        named = zip(self.record.arguments, self.calls[call], strict=True)
+        return [snapshot(tensor) if name in self.written else tensor for name, tensor in named]
+
+    def is_fixed(self, node: fx.Node) -> bool:
+        return self.kinds[node] in ("weight", "constant")
+
+
+def capture(file: ModelFile, model: torch.nn.Module) -> tuple[list[CapturedGraph], list[str]]:
+    """The graphs of one call of the model, and notes on what was left out."""
+    weight_names = _steady_weights(file, model)
+    recorder = Recorder(weight_names)
+    inputs = file.inputs()
+    try:
+        with torch.no_grad():
+            trace(model, recorder)(*inputs)
+    except Exception as error:  # the model has just run, so the failure is Dynamo's
+        return [], [f"Dynamo could not trace the model, so all of it is left to PyTorch: {first_line(error)}"]
+    if not recorder.recordings and not recorder.refusals:
+        return [], ["Dynamo found no graph in the model, so all of it is left to PyTorch."]
+    graphs, refusals = [], dict(recorder.refusals)
+    for key, recording in recorder.recordings.items():
+        try:
+            graphs.append(_capture_graph(key, recording, weight_names))
+        except Exception as error:
+            refusals[key] = first_line(error)
+    return graphs, [f"Graph {key} is left to PyTorch: {why}" for key, why in refusals.items()]
+
+
+def _steady_weights(file: ModelFile, model: torch.nn.Module) -> dict[int, str]:
+    """The paths, by id, of the parameters and buffers that a call neither writes nor replaces."""
+
+    def state() -> dict[str, tuple[torch.Tensor, int]]:
+        named = itertools.chain(model.named_parameters(), model.named_buffers())
+        return {name: (tensor, 0 if tensor.is_inference() else tensor._version) for name, tensor in named}
+
+    before = state()
+    file.run(model, file.inputs())
+    return {
+        id(tensor): name
+        for name, (tensor, version) in state().items()
+        if name in before and before[name][0] is tensor and before[name][1] == version
+    }
+
+
+def _capture_graph(key: str, recording: Recording, weight_names: Mapping[int, str]) -> CapturedGraph:
+    graph = inline_constants(recording.aten_graph)
+    simplify(graph)
+    placeholders = recording.dynamo_graph.graph.find_nodes(op="placeholder")
+    hints = [
+        weight_names.get(id(tensor)) or re.sub(r"^[lg]_(self_)?|(modules|parameters|buffers)_", "", node.name)
+        for node, tensor in zip(placeholders, recording.calls[0], strict=True)
+    ]
+
+    def checked(variant: fx.Graph) -> CapturedGraph:
+        captured = _describe(key, variant, recording, hints)
+        _replay_and_compare(captured, recording.dynamo_graph)
+        return captured
+
+    # Some operators refuse another layout; such a graph keeps its own.
+    with contextlib.suppress(RuntimeError, ValueError, UnfaithfulError):
+        if rearranged := channels_last(graph):
+            return checked(rearranged)
+    return checked(graph)
+
+
+def _describe(key: str, graph: fx.Graph, recording: Recording, hints: Sequence[str]) -> CapturedGraph:
+    namer = Namer()
+    arguments = graph.find_nodes(op="placeholder")
+    written, returned = written_arguments(graph), returned_memory(graph)
+    names = {node: namer.fresh(hint) for node, hint in zip(arguments, hints, strict=True)}
+    kinds: dict[fx.Node, Kind] = {
+        node: "input" if position in recording.varying or node in written else "weight"
+        for position, node in enumerate(arguments)
+    }
+    statements = []
+    for node in graph.nodes:
+        if node.op == "call_function":
+            names[node] = namer.fresh(label(node))
+            kinds[node] = kind = _kind(node, kinds, returned)
+            reads = tuple(names[source] for source in node.all_input_nodes)
+            statements.append(
+                Statement(name=names[node], expression=expression(node, names), reads=reads, kind=kind)
+            )
+    record = Graph(
+        fingerprint=key,
+        calls=len(recording.calls),
+        arguments=tuple(names[node] for node in arguments),
+        weights=tuple(names[node] for node in arguments if kinds[node] == "weight"),
+        statements=tuple(statements),
+        outputs=tuple(None if result is None else names[result] for result in results(graph)),
+    )
+    return CapturedGraph(record, names, kinds, recording.calls, {names[node] for node in written})
+
+
+def _kind(
+    node: fx.Node, kinds: Mapping[fx.Node, Kind], returned: set[fx.Node]
+) -> Literal["constant", "view", "compute", "effect"]:
+    if is_effect(node):
+        return "effect"
+    if is_view(node):
+        return "view"
+    # The caller may write to a result, so it is computed anew on each call.
+    if node in returned or any(is_getitem(user) and user in returned for user in node.users):
+        return "compute"
+    fixed = all(kinds[base(source)] in ("weight", "constant") for source in node.all_input_nodes)
+    return "constant" if fixed else "compute"
+
+
+def _replay_and_compare(captured: CapturedGraph, dynamo_graph: fx.GraphModule) -> None:
+    """Fills in `captured.specs`. It looks for gross faults: rounding is judged on the whole model."""
+
+    def note_spec(name: str, result: object, _: float) -> None:
+        if isinstance(result, torch.Tensor):
+            captured.specs[name] = spec_of(result)
+
+    expected_arguments, actual_arguments = captured.arguments(), captured.arguments()
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        expected = [*dynamo_graph(*expected_arguments), *expected_arguments]
+    actual = [*Replay(captured.record)(actual_arguments, note_spec), *actual_arguments]
+    for ours, theirs in zip(actual, expected, strict=True):
+        if ours is not theirs and not _resembles(ours, theirs):
+            raise UnfaithfulError("its ATen form gives other results")
+
+
+def _resembles(ours: torch.Tensor | None, theirs: torch.Tensor | None) -> bool:
+    if ours is None or theirs is None or ours.dtype != theirs.dtype or not same_layout(ours, theirs):
+        return False
+    if not (theirs.is_floating_point() or theirs.is_complex()) or not theirs.numel():
+        return torch.equal(ours, theirs)
+    tolerance = torch.finfo(theirs.dtype).eps ** 0.5 * theirs.abs().nan_to_num(0, 0, 0).max().item()
+    return torch.allclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True)

@@ -1,0 +1,86 @@
+"""Puts the activations of 2-D convolutions in channels-last order, which their kernels want."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import fx
+
+from autokernel.capture.lowering import results
+from autokernel.capture.operators import base, op_name, value
+from autokernel.capture.simplify import returned_memory, same_layout, simplify
+
+aten = torch.ops.aten
+
+
+def channels_last(original: fx.Graph) -> fx.Graph | None:
+    """A copy in the new layout. None if there is no such convolution, or if the change could be seen."""
+    returned = [result for result in results(original) if result is not None]
+    if (
+        not any(_is_image_convolution(node) for node in original.nodes)
+        or any(op_name(node).startswith("as_strided") for node in original.nodes)
+        or len(returned_memory(original)) < len(returned)
+    ):
+        return None
+    graph = copy.deepcopy(original)
+    before = {node: node.meta.get("val") for node in graph.nodes}
+    with value(next(filter(_is_image_convolution, graph.nodes))).fake_mode:  # type: ignore[attr-defined]
+        for node in list(graph.nodes):
+            if node.op == "call_function" and node.all_input_nodes:
+                _propagate(node)
+        for result in results(graph):
+            if result is None or same_layout(value(result), before[result]):
+                continue
+            if base(result).op == "placeholder":
+                return None
+            _restore(graph.output_node(), result, before[result])
+    simplify(graph)
+    return graph
+
+
+def _is_image_convolution(node: fx.Node) -> bool:
+    return op_name(node) == "convolution" and value(node).dim() == 4
+
+
+def _propagate(node: fx.Node) -> None:
+    if _is_image_convolution(node):
+        for source in node.all_input_nodes:
+            if value(source).dim() == 4 and not value(source).is_contiguous(
+                memory_format=torch.channels_last
+            ):
+                _read_copy(node, source, torch.channels_last)
+    elif node.target in (aten.view.default, aten._unsafe_view.default) and not _can_view(node):
+        _read_copy(node, node.all_input_nodes[0], torch.contiguous_format)
+    _evaluate(node)
+
+
+def _can_view(node: fx.Node) -> bool:
+    source = value(node.all_input_nodes[0])
+    return torch._C._is_alias_of(source, source.reshape(value(node).shape))  # type: ignore[attr-defined]
+
+
+def _restore(output: fx.Node, result: fx.Node, original: torch.Tensor) -> None:
+    """Returns a copy whose axes lie in memory in the original order."""
+    order = list(original.dim_order())
+    inverse = [order.index(axis) for axis in range(len(order))]
+    permuted = _insert(output, aten.permute.default, result, order)
+    dense = _insert(output, aten.clone.default, permuted, memory_format=torch.contiguous_format)
+    output.replace_input_with(result, _insert(output, aten.permute.default, dense, inverse))
+
+
+def _read_copy(reader: fx.Node, source: fx.Node, memory_format: torch.memory_format) -> None:
+    reader.replace_input_with(
+        source, _insert(reader, aten.clone.default, source, memory_format=memory_format)
+    )
+
+
+def _insert(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    _evaluate(node)
+    return node
+
+
+def _evaluate(node: fx.Node) -> None:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+    node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]

@@ -1,0 +1,63 @@
+"""Runs a model under Dynamo, and records each graph and what it is called with."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from autokernel.capture.lowering import UnfaithfulError, lower
+from autokernel.runtime.fingerprint import fingerprint
+
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, even if they overlap or leave gaps."""
+    storage = tensor.untyped_storage().clone()
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def first_line(error: Exception) -> str:
+    line = str(error).strip().partition("\n")[0][:300]
+    return line if isinstance(error, UnfaithfulError) else f"{type(error).__name__}: {line}"
+
+
+@dataclass
+class Recording:
+    dynamo_graph: fx.GraphModule
+    aten_graph: fx.GraphModule
+    # The arguments of each call. Later calls keep their own weights, and share the rest with the first.
+    calls: list[list[torch.Tensor]] = field(default_factory=list)
+    varying: set[int] = field(default_factory=set)  # the positions that held anything but a weight
+
+
+class Recorder:
+    """A Dynamo back end that runs each graph as it is."""
+
+    def __init__(self, weight_names: Mapping[int, str]) -> None:
+        self._weight_names = weight_names
+        self.recordings: dict[str, Recording] = {}
+        self.refusals: dict[str, str] = {}
+
+    def __call__(self, dynamo_graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        key = fingerprint(dynamo_graph, example_inputs)
+        if key not in self.recordings:
+            try:
+                self.recordings[key] = Recording(dynamo_graph, lower(dynamo_graph, example_inputs))
+            except Exception as error:  # whatever stops one graph must not cost the others
+                self.refusals[key] = first_line(error)
+                return dynamo_graph.forward
+
+        def run(*arguments: torch.Tensor) -> Any:
+            self._record(self.recordings[key], arguments)
+            return dynamo_graph.forward(*arguments)
+
+        return run
+
+    def _record(self, recording: Recording, arguments: Sequence[torch.Tensor]) -> None:
+        kept = list(arguments)
+        for position, argument in enumerate(arguments):
+            if id(argument) not in self._weight_names:
+                recording.varying.add(position)
+                kept[position] = recording.calls[0][position] if recording.calls else snapshot(argument)
+        recording.calls.append(kept)

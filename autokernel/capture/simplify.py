@@ -1,0 +1,69 @@
+"""Removes the nodes that change nothing."""
+
+import torch
+from torch import fx
+
+from autokernel.capture.lowering import results
+from autokernel.capture.operators import base, is_effect, is_getitem, op_name, value
+
+_ALIASES = {"alias", "detach", "view", "_unsafe_view", "expand", "slice"}
+_CLONES = {"clone", "lift_fresh_copy"}
+
+
+def simplify(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if op_name(node) == "copy_":
+            node.replace_all_uses_with(node.args[0])
+        elif op_name(node) == "cat":
+            _drop_empty_operands(node)
+    # A result's memory stays its own, and a copy of an argument outlives a write to that argument.
+    returned = returned_memory(graph)
+    written = written_arguments(graph)
+    seen: dict[str, fx.Node] = {}
+    for node in graph.nodes:
+        if node.op != "call_function" or is_effect(node) or base(node) in returned:
+            continue
+        if _repeats_its_operand(node) and base(node.args[0]) not in written:
+            node.replace_all_uses_with(node.args[0])
+        elif not any(is_getitem(user) and user in returned for user in node.users):
+            first = seen.setdefault(repr((node.target, node.args, node.kwargs)), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+    for node in reversed(graph.nodes):
+        needed = is_effect(node) and op_name(node) != "_assert_tensor_metadata"
+        if node.op == "call_function" and not node.users and not needed:
+            graph.erase_node(node)
+
+
+def returned_memory(graph: fx.Graph) -> set[fx.Node]:
+    return {base(result) for result in results(graph) if result is not None}
+
+
+def written_arguments(graph: fx.Graph) -> set[fx.Node]:
+    return {base(node.args[0]) for node in graph.nodes if op_name(node) == "copy_"}
+
+
+def same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and all(
+        size <= 1 or one == other
+        for size, one, other in zip(first.shape, first.stride(), second.stride(), strict=True)
+    )
+
+
+def _repeats_its_operand(node: fx.Node) -> bool:
+    if op_name(node) not in _ALIASES | _CLONES:
+        return False
+    result, source = value(node), value(node.all_input_nodes[0])
+    return (
+        same_layout(result, source)
+        and result.dtype == source.dtype
+        and result.storage_offset() == source.storage_offset()
+    )
+
+
+def _drop_empty_operands(node: fx.Node) -> None:
+    """An empty key-value cache is concatenated like this."""
+    operands: list[fx.Node] = node.args[0]  # type: ignore[assignment]
+    kept = [part for part in operands if value(part).numel() or value(part).dtype != value(node).dtype]
+    if value(node).numel():
+        node.update_arg(0, kept)

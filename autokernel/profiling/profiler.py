@@ -1,0 +1,61 @@
+"""The worker's side of profiling: it holds the user's model between the steps."""
+
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from autokernel.capture.graphs import CapturedGraph, capture
+from autokernel.capture.identity import source_hashes, weights_hash
+from autokernel.capture.model_file import ModelFile
+from autokernel.core.profile import Hardware, ModelIdentity, Profile
+from autokernel.profiling.hotspots import rank_hotspots
+from autokernel.profiling.machine import describe_hardware, measure_ceilings
+from autokernel.profiling.measure import measure
+
+
+class Profiler:
+    """Call `load`, `capture` and `profile`, in that order."""
+
+    def load(self, model_path: Path) -> tuple[ModelIdentity, Hardware]:
+        self._file = ModelFile(model_path)
+        self._model = self._file.build()
+        self._inputs = self._file.inputs()
+        # A call may write to buffers, and may import further files.
+        weights = weights_hash(self._model)
+        self._file.run(self._model, self._inputs)
+        self._identity = ModelIdentity(sources=source_hashes(self._file.path), weights=weights)
+        held = [*self._model.parameters(), *self._model.buffers(), *tree_leaves(self._inputs)]
+        tensors = [tensor for tensor in held if isinstance(tensor, torch.Tensor)]
+        self._device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+        largest = max(filter(torch.is_floating_point, tensors), key=torch.numel, default=torch.empty(0))
+        self._dtype = str(largest.dtype).removeprefix("torch.")
+        return self._identity, describe_hardware(self._device)
+
+    def capture(self) -> None:
+        self._graphs: list[CapturedGraph] = []
+        self._notes = [
+            f"The model is on {self._device.type}, but kernels are generated and timed for CPU tensors only. "
+            "The ceilings are the CPU's. Move the model and its inputs to the CPU to optimize it there."
+        ]
+        if self._device.type == "cpu":
+            self._graphs, self._notes = capture(self._file, self._model)
+
+    def profile(self, folder: Path) -> Profile:
+        ceilings = measure_ceilings()
+        times = measure(self._run_model, self._graphs)
+        return Profile(
+            identity=self._identity,
+            hardware=describe_hardware(self._device),
+            ceilings=ceilings,
+            dtype=self._dtype,
+            eager_ms=times.model_ms,
+            graphs=tuple(graph.record for graph in self._graphs),
+            hotspots=tuple(rank_hotspots(self._graphs, times, ceilings, folder)),
+            notes=tuple(self._notes),
+        )
+
+    def _run_model(self) -> None:
+        self._file.run(self._model, self._inputs)
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
