@@ -109,18 +109,18 @@ class _Watch:
         self.aliases = [weight.detach() for weight in weights]
         self._versioned = [position for position, weight in enumerate(weights) if not weight.is_inference()]
         self._samples = native.table([number for weight in weights for number in _sample_spans(weight)])
-        self._state = self._read(weights)
+        self._marks, self._checksum = self._read_marks(weights), self._read_samples()
 
     def unchanged(self, weights: Sequence[torch.Tensor]) -> bool:
-        return self._read(weights) == self._state
+        # Addresses first: the samples of a weight that has moved may lie in freed memory.
+        return self._read_marks(weights) == self._marks and self._read_samples() == self._checksum
 
-    def _read(self, weights: Sequence[torch.Tensor]) -> tuple[object, ...]:
-        return (
-            _epoch,
-            [weight.data_ptr() for weight in weights],
-            [weights[position]._version for position in self._versioned],
-            native.checksum(self._samples) if self._samples else 0,
-        )
+    def _read_marks(self, weights: Sequence[torch.Tensor]) -> tuple[int, list[int], list[int]]:
+        addresses = [weight.data_ptr() for weight in weights]
+        return _epoch, addresses, [weights[position]._version for position in self._versioned]
+
+    def _read_samples(self) -> int:
+        return native.checksum(self._samples) if self._samples else 0
 
 
 def _sample_spans(weight: torch.Tensor) -> list[int]:

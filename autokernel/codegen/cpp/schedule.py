@@ -1,0 +1,123 @@
+"""The schedules that the search may try on this processor, and how a choice becomes tile sizes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from autokernel.codegen.kernels import Contraction
+from autokernel.core.knob import Choices, Knob
+
+VECTOR_WIDTHS = (4, 8, 16)  # NEON, AVX2, AVX-512: buffers are sized to fit them all
+_FMA_LATENCY, _FMA_PORTS, _LOAD_PORTS = 4, 2, 2
+_TILES_OFFERED = 6
+_MAX_TILE_ROWS, _MAX_TILE_VECTORS = 12, 8
+_PASS_FLOATS = 64 * 1024  # of left rows per pass, so that they stay in a small L2 cache
+
+
+def _vector_unit() -> tuple[int, int]:
+    """Lanes and registers."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    return {"AVX512": (16, 32), "AVX2": (8, 16)}.get(capability, (4, 32))
+
+
+def ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit
+
+
+def padded_columns(columns: int, vectors: int) -> int:
+    return max(round_up(columns, vectors * width) for width in VECTOR_WIDTHS)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The constants of matmul.h and attention.h."""
+
+    tile_rows: int
+    tile_vectors: int
+    block_rows: int
+    block_panels: int
+    block_depth: int
+    prefetch: bool
+    sharing: str
+
+
+def contraction_knobs(kernel: Contraction, prefix: str) -> list[Knob]:
+    def knob(name: str, concern: str, values: Sequence[object]) -> Knob:
+        return Knob.model_validate(
+            {"name": prefix + name, "concern": concern, "values": [*dict.fromkeys(map(str, values))]}
+        )
+
+    rows, depth = kernel.row.attr, kernel.depth.attr
+    knobs = [knob("tile", "compute", [f"{height}x{vectors}" for height, vectors in _tiles(kernel)])]
+    if kernel.softmax:
+        knobs += [
+            knob("block_rows", "memory", [min(rows, limit) for limit in (48, 24, 96, 256)]),
+            knob("block_panels", "memory", [16, 8, 32, 4]),
+        ]
+    else:
+        depths = [min(depth, limit) for limit in (512, 256, 1024, 128, 4096)]
+        fitting_rows = _PASS_FLOATS // _even_block(depth, depths[0], 1)
+        knobs += [
+            knob("block_depth", "memory", depths),
+            knob(
+                "block_rows",
+                "memory",
+                [min(rows, limit) for limit in (min(fitting_rows, 192), 64, 128, 32, 256)],
+            ),
+            knob("block_panels", "memory", [8, 4, 16, 2, 1]),
+            knob("prefetch", "memory", ["on", "off"]),
+        ]
+    return [*knobs, knob("sharing", "threading", ["even", "dynamic", "serial"])]
+
+
+def plan_for(kernel: Contraction, prefix: str, choices: Choices) -> Plan:
+    tile_rows, tile_vectors = map(int, choices[prefix + "tile"].split("x"))
+    return Plan(
+        tile_rows=tile_rows,
+        tile_vectors=tile_vectors,
+        block_rows=_even_block(kernel.row.attr, int(choices[prefix + "block_rows"]), tile_rows),
+        block_panels=int(choices[prefix + "block_panels"]),
+        block_depth=_even_block(
+            kernel.depth.attr, int(choices.get(prefix + "block_depth", kernel.depth.attr)), 16
+        ),
+        prefetch=choices.get(prefix + "prefetch") == "on",
+        sharing=choices[prefix + "sharing"],
+    )
+
+
+def _even_block(extent: int, limit: int, unit: int) -> int:
+    """A block size near `limit` that leaves no small remainder."""
+    return round_up(ceil_div(extent, ceil_div(extent, limit)), unit)
+
+
+def _tiles(kernel: Contraction) -> list[tuple[int, int]]:
+    """Register tiles that fit, ordered by the cycles that their FMAs and loads take on this shape."""
+    lanes, registers = _vector_unit()
+    rows = kernel.row.attr
+    widths = [kernel.column.attr, *([kernel.softmax.key.attr] if kernel.softmax else [])]
+
+    def cost(tile: tuple[int, int]) -> float:
+        height, vectors = tile
+
+        def cycles(height: int) -> float:
+            loads = (height + vectors) / _LOAD_PORTS
+            # Loads never hide entirely, and neither does the loop.
+            return (
+                max(height * vectors / _FMA_PORTS, loads, _FMA_LATENCY) + 0.1 * loads + 0.2 if height else 0
+            )
+
+        padding = sum(round_up(width, vectors * lanes) / width for width in widths)
+        return (rows // height * cycles(height) + cycles(rows % height)) * padding / vectors
+
+    tiles = [
+        (height, vectors)
+        for height in range(1, min(rows, _MAX_TILE_ROWS) + 1)
+        for vectors in range(1, _MAX_TILE_VECTORS + 1)
+        if height * vectors + (vectors if height > 1 else 0) + 1 <= registers
+    ]
+    return sorted(tiles, key=cost)[:_TILES_OFFERED]

@@ -1,0 +1,195 @@
+"""Decides which tensors ever reach memory: the rest are inlined into readers or become epilogues."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from autokernel.codegen import index
+from autokernel.codegen.expr import Expr, var, walk
+from autokernel.codegen.kernels import Contraction, Kernel, Lowered, Map, Tensor, loads, reads
+from autokernel.codegen.rewrite import Rewriter, substitution
+
+# What may be computed more than once so as not to be stored: no arithmetic, cheap arithmetic, or any.
+Recompute = Literal["nothing", "cheap", "all"]
+
+_FREE_OPS = index.INDEX_OPS | {"load", "const"}
+_CHEAP_OPS = _FREE_OPS | {
+    "add",
+    "sub",
+    "mul",
+    "neg",
+    "abs",
+    "cast",
+    "where",
+    "maximum",
+    "minimum",
+    "not",
+    "and",
+    "or",
+}
+_MAX_REPEATS = 4
+_MAX_NODES = 300  # beyond this, inlining only slows the compiler
+
+
+def fuse(lowered: Lowered, recompute: Recompute) -> list[Kernel]:
+    constants = constant_tensors(lowered.kernels, lowered.outputs)
+    kept: list[Kernel] = []
+    for kernel in reversed(lowered.kernels):
+        readers = [reader for reader in kept if kernel.target in reads(reader)]
+        if kernel.target not in lowered.outputs:
+            if not readers:
+                continue
+            if isinstance(kernel, Map) and _should_inline(
+                kernel, readers, recompute, kernel.target in constants
+            ):
+                kept = [_inline(kernel, reader) if reader in readers else reader for reader in kept]
+                continue
+        kept.insert(0, kernel)
+    return _write_outputs_directly(_fuse_epilogues(kept), lowered.outputs)
+
+
+def constant_tensors(kernels: Sequence[Kernel], outputs: Sequence[Tensor]) -> set[Tensor]:
+    """The targets that depend on weights alone, and so can be prepared."""
+    constants: set[Tensor] = set()
+    for kernel in kernels:
+        if kernel.target not in outputs and all(t.role == "weight" or t in constants for t in reads(kernel)):
+            constants.add(kernel.target)
+    return constants
+
+
+def _inliner(producer: Map) -> Rewriter:
+    def inline(expr: Expr) -> Expr:
+        if expr.op != "load" or expr.attr is not producer.target:
+            return expr
+        point = index.unflatten(expr.args[0], [axis.attr for axis in producer.axes])
+        return substitution(dict(zip(producer.axes, point, strict=True)))(producer.body)
+
+    return Rewriter(inline)
+
+
+def _inline(producer: Map, reader: Kernel) -> Kernel:
+    inline = _inliner(producer)
+    reader = reader.rewritten(inline)
+    return replace(reader, left=inline(reader.left)) if isinstance(reader, Contraction) else reader
+
+
+def _should_inline(producer: Map, readers: list[Kernel], recompute: Recompute, is_constant: bool) -> bool:
+    for reader in readers:
+        if isinstance(reader, Contraction):
+            left = _inliner(producer)(reader.left)
+            if left.op != "load" or (
+                reader.depth.attr > 1 and index.stride_along(left.args[0], reader.depth) != 1
+            ):
+                return False
+        if sum(1 for _ in walk(*(expr for expr, _ in reader.nests))) > _MAX_NODES:
+            return False
+    ops = {expr.op for expr in walk(producer.body)}
+    uses = [use for reader in readers for use in _uses(reader, producer.target)]
+    repeats = sum(count for count, _ in uses) / producer.target.size
+    if repeats <= 1:
+        # A reduction needs the loops of a Map, and cannot be hoisted out of a branch.
+        return "reduce" not in ops or (
+            all(isinstance(r, Map) for r in readers) and not any(g for _, g in uses)
+        )
+    if is_constant and repeats > _MAX_REPEATS and not _copies_in_order(producer):
+        return False
+    if ops <= _FREE_OPS:
+        return True
+    allowed = {"nothing": False, "cheap": ops <= _CHEAP_OPS, "all": "reduce" not in ops}[recompute]
+    return allowed and repeats <= _MAX_REPEATS
+
+
+def _copies_in_order(kernel: Map) -> bool:
+    return kernel.body.op == "load" and kernel.body.args[0] is kernel.address
+
+
+def _uses(kernel: Kernel, tensor: Tensor) -> list[tuple[int, bool]]:
+    """For each load of `tensor`: how often it runs once hoisted out of its loops, and if it is in a branch."""
+    uses: list[tuple[int, bool]] = []
+    seen: set[object] = set()
+
+    def visit(expr: Expr, loops: tuple[tuple[Expr, ...], ...], guarded: bool) -> None:
+        while loops and expr.free.isdisjoint(loops[-1]):
+            loops = loops[:-1]
+        if (expr, loops, guarded) in seen:
+            return
+        seen.add((expr, loops, guarded))
+        if expr.op == "load" and expr.attr is tensor:
+            uses.append((math.prod(variable.attr for loop in loops for variable in loop), guarded))
+        for arg in expr.args:
+            visit(
+                arg, (*loops, expr.args[:1]) if expr.op == "reduce" else loops, guarded or expr.op == "branch"
+            )
+
+    for expr, loops in kernel.nests:
+        visit(expr, loops, False)
+    return uses
+
+
+def _write_outputs_directly(kernels: list[Kernel], outputs: Sequence[Tensor]) -> list[Kernel]:
+    """An output that merely copies a stored tensor takes that tensor's place."""
+    for copy in kernels:
+        if not (isinstance(copy, Map) and copy.target in outputs and _copies_in_order(copy)):
+            continue
+        source = copy.body.attr
+        alike = (source.size, source.dtype) == (copy.target.size, copy.target.dtype)
+        if alike and source.role == "computed" and source not in outputs:
+            renamed = [_rename(kernel, source, copy.target) for kernel in kernels if kernel is not copy]
+            return _write_outputs_directly(renamed, outputs)
+    return kernels
+
+
+def _rename(kernel: Kernel, old: Tensor, new: Tensor) -> Kernel:
+    rename = Rewriter(lambda expr: new.load(expr.args[0]) if expr.op == "load" and expr.attr is old else expr)
+    kernel = replace(kernel.rewritten(rename), target=new if kernel.target is old else kernel.target)
+    return replace(kernel, left=rename(kernel.left)) if isinstance(kernel, Contraction) else kernel
+
+
+def _fuse_epilogues(kernels: list[Kernel]) -> list[Kernel]:
+    """A Map that alone reads a contraction's result, each element once, runs inside the contraction."""
+    for producer in reversed(kernels.copy()):
+        readers = [reader for reader in kernels if producer.target in reads(reader)]
+        if not (isinstance(producer, Contraction) and len(readers) == 1 and isinstance(readers[0], Map)):
+            continue
+        if fused := _with_epilogue(producer, readers[0]):
+            kernels = [
+                fused if kernel is readers[0] else kernel for kernel in kernels if kernel is not producer
+            ]
+    return kernels
+
+
+def _with_epilogue(producer: Contraction, reader: Map) -> Contraction | None:
+    reader = _split_axes(reader, producer.target)
+    uses = [load for load in loads(reader.body) if load.attr is producer.target]
+    if len(uses) != 1 or not reader.target.dtype.is_floating_point:
+        return None
+    strides = [index.stride_along(uses[0].args[0], axis) or 0 for axis in reader.axes]
+    extents = [axis.attr for axis in reader.axes]
+    if (
+        any(expr.op == "reduce" for expr in walk(reader.body))
+        or reader.target.size != producer.target.size
+        or not index.is_dense(extents, strides)
+        or uses[0].args[0] is not index.dot(reader.axes, strides)
+    ):
+        return None
+    point = index.unflatten(producer.address, extents, strides)
+    rewrite = substitution({uses[0]: producer.body, **dict(zip(reader.axes, point, strict=True))})
+    return replace(producer, target=reader.target, address=rewrite(reader.address), body=rewrite(reader.body))
+
+
+def _split_axes(kernel: Map, tensor: Tensor) -> Map:
+    """Splits each axis that an address in `tensor` divides, so that the address becomes affine."""
+    for atom in walk(*(load.args[0] for load in loads(kernel.body) if load.attr is tensor)):
+        if (
+            atom.op in ("floordiv", "mod")
+            and (axis := atom.args[0]) in kernel.axes
+            and axis.attr % atom.attr == 0
+        ):
+            parts = var(axis.attr // atom.attr), var(atom.attr)
+            rewrite = substitution({axis: index.dot(parts, [atom.attr, 1])})
+            axes = tuple(part for old in kernel.axes for part in (parts if old is axis else [old]))
+            return _split_axes(
+                Map(kernel.target, axes, rewrite(kernel.address), rewrite(kernel.body)), tensor
+            )
+    return kernel

@@ -1,0 +1,104 @@
+"""What a lowering rule works with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autokernel.codegen import index
+from autokernel.codegen.expr import Expr, Kind, branch, cast, const, var
+from autokernel.codegen.kernels import KINDS, Kernel, Map, Tensor
+from autokernel.core.errors import UnsupportedError
+
+Point = Sequence[Expr]
+Definition = Callable[[Point], Expr]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A strided view of a tensor. Calling it reads one element, broadcasting as PyTorch does."""
+
+    tensor: Tensor
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.tensor.dtype]
+
+    def __call__(self, point: Point) -> Expr:
+        own = point[len(point) - len(self.shape) :]
+        strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.tensor.load(index.dot(own, strides, self.offset))
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.kernels: list[Kernel] = []
+        self._tensors = 0
+
+    def tensor(
+        self, shape: Sequence[int], strides: Sequence[int] | None = None, dtype: torch.dtype = torch.float32
+    ) -> Operand:
+        shape, strides = tuple(shape), tuple(strides or index.contiguous_strides(shape))
+        require(dtype in KINDS, f"{dtype} tensors")
+        require(0 not in shape, "empty tensors")
+        require(index.is_dense(shape, strides), "results with gaps or overlaps")
+        self._tensors += 1
+        return Operand(Tensor(f"t{self._tensors}", shape, strides, dtype), shape, strides)
+
+    def map(
+        self,
+        definition: Definition,
+        shape: Sequence[int],
+        strides: Sequence[int] | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> Operand:
+        """A tensor defined element by element. Its loops run in memory order."""
+        result = self.tensor(shape, strides, dtype)
+        point = [var(size) if size > 1 else index.literal(0) for size in shape]
+        order = sorted(range(len(shape)), key=lambda axis: -result.strides[axis])
+        axes = tuple(point[axis] for axis in order if shape[axis] > 1)
+        body = cast(definition(point), result.kind)
+        self.kernels.append(Map(result.tensor, axes, index.dot(point, result.strides), body))
+        return result
+
+
+# A rule gets the builder, the operator's (first) result as a fake tensor, and the operator's arguments with
+# an Operand for each tensor. It defines the results in order; those that it leaves out must not be used.
+Rule = Callable[..., Definition | tuple[Definition, ...]]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*operators: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(operators, function))
+        return function
+
+    return register
+
+
+def require(condition: object, what: str) -> None:
+    if not condition:
+        raise UnsupportedError(f"the generator does not support {what}")
+
+
+def element(argument: Any, point: Point, kind: Kind) -> Expr:
+    return cast(argument(point), kind) if isinstance(argument, Operand) else const(argument, kind)
+
+
+def per_axis(values: Sequence[int] | int, axes: int) -> list[int]:
+    """ATen lets one number stand for every axis."""
+    listed = [values] if isinstance(values, int) else list(values)
+    return listed * axes if len(listed) == 1 else listed
+
+
+def padded(source: Operand, point: Point, fill: float) -> Expr:
+    """The element at `point`, or `fill` where that lies outside."""
+    outside = const(fill, source.kind)
+    value = source(point)
+    for position, size in reversed(list(zip(point, source.shape, strict=True))):
+        value = branch(index.below(position, 0), outside, branch(index.below(position, size), value, outside))
+    return value

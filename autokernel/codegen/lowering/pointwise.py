@@ -1,0 +1,150 @@
+"""Elementwise primitives. Richer operators reach these through torch's decompositions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autokernel.codegen.expr import Expr, Kind, cast, const, make
+from autokernel.codegen.kernels import KINDS
+from autokernel.codegen.lowering.builder import Builder, Definition, Operand, Point, element, require, rule
+
+_RANK: list[Kind] = ["bool", "int", "float"]
+_ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
+_MAX_EXPANDED_POWER = 8
+
+
+def apply(op: str, *args: Expr | float) -> Expr:
+    """An operation whose result has the kind of its arguments."""
+    kind = next(arg.kind for arg in args if isinstance(arg, Expr))
+    op = _ON_BOOLS.get(op, op) if kind == "bool" else op
+    return make(op, kind, *(arg if isinstance(arg, Expr) else const(arg, kind) for arg in args))
+
+
+def _kind_of(argument: Any) -> Kind:
+    if isinstance(argument, Operand):
+        return argument.kind
+    return "bool" if isinstance(argument, bool) else "int" if isinstance(argument, int) else "float"
+
+
+def _elementwise(name: str, formula: Callable[..., Expr], only: Kind | None = None) -> None:
+    @rule(name)
+    def lower(_: Builder, result: torch.Tensor, *args: Any, rounding_mode: str | None = None) -> Definition:
+        kind = KINDS[result.dtype]
+        require(rounding_mode is None, f"{name} with rounding")
+        require(only in (None, kind), f"{name} on {result.dtype}")
+        return lambda point: formula(*(element(arg, point, kind) for arg in args))
+
+
+def _primitive(op: str) -> Callable[..., Expr]:
+    return lambda *args: apply(op, *args)
+
+
+def _comparison(op: str) -> None:
+    @rule(op)
+    def lower(_: Builder, result: torch.Tensor, left: Any, right: Any) -> Definition:
+        kind = max(_kind_of(left), _kind_of(right), "int", key=_RANK.index)
+        return lambda point: make(op, "bool", element(left, point, kind), element(right, point, kind))
+
+
+for _name in ("mul", "neg", "maximum", "minimum"):
+    _elementwise(_name, _primitive(_name))
+for _name in (
+    "div",
+    "abs",
+    "sqrt",
+    "exp",
+    "log",
+    "tanh",
+    "erf",
+    "sin",
+    "cos",
+    "log1p",
+    "expm1",
+    "floor",
+    "ceil",
+):
+    _elementwise(_name, _primitive(_name), only="float")
+for _name in ("and", "or", "not"):
+    _elementwise(f"logical_{_name}", _primitive(_name))
+    _elementwise(f"bitwise_{_name}", _primitive(_name), only="bool")
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _comparison(_name)
+_elementwise("relu", lambda x: apply("maximum", x, 0))
+_elementwise("clamp_min", _primitive("maximum"))
+_elementwise("clamp_max", _primitive("minimum"))
+_elementwise("reciprocal", lambda x: apply("div", 1, x))
+_elementwise("rsqrt", lambda x: apply("div", 1, apply("sqrt", x)))
+_elementwise("sigmoid", lambda x: apply("div", 1, apply("add", 1, apply("exp", apply("neg", x)))))
+
+
+def _scaled_sum(op: str) -> None:
+    @rule(op)
+    def lower(_: Builder, result: torch.Tensor, left: Any, right: Any, alpha: float = 1) -> Definition:
+        kind = KINDS[result.dtype]
+
+        def define(point: Point) -> Expr:
+            term = element(right, point, kind)
+            return apply(op, element(left, point, kind), term if alpha == 1 else apply("mul", term, alpha))
+
+        return define
+
+
+_scaled_sum("add")
+_scaled_sum("sub")
+
+
+@rule("pow")
+def _power(_: Builder, result: torch.Tensor, base: Any, exponent: Any) -> Definition:
+    require(result.dtype == torch.float32, f"pow on {result.dtype}")
+
+    def define(point: Point) -> Expr:
+        x = element(base, point, "float")
+        if isinstance(exponent, Operand) or abs(exponent) not in (0.5, *range(1, _MAX_EXPANDED_POWER + 1)):
+            return apply("pow", x, element(exponent, point, "float"))
+        power = apply("sqrt", x) if abs(exponent) == 0.5 else x
+        for _ in range(1, int(abs(exponent))):
+            power = apply("mul", power, x)
+        return power if exponent > 0 else apply("div", 1, power)
+
+    return define
+
+
+@rule("where")
+def _where(_: Builder, result: torch.Tensor, condition: Operand, chosen: Any, otherwise: Any) -> Definition:
+    kind = KINDS[result.dtype]
+    return lambda point: make(
+        "where",
+        kind,
+        cast(condition(point), "bool"),
+        element(chosen, point, kind),
+        element(otherwise, point, kind),
+    )
+
+
+@rule("clone", "_to_copy", "convert_element_type")
+def _convert(_: Builder, result: torch.Tensor, source: Operand, *_args: Any, **_options: Any) -> Definition:
+    require(result.dtype != torch.int32 or source.tensor.dtype == torch.int32, "conversion to torch.int32")
+    return source
+
+
+@rule("copy")
+def _copy(_: Builder, result: torch.Tensor, _old: Operand, source: Operand, *_args: Any) -> Definition:
+    return source
+
+
+@rule("full", "full_like")
+def _full(_: Builder, result: torch.Tensor, _shape: Any, value: float, **_options: Any) -> Definition:
+    return lambda point: const(value, KINDS[result.dtype])
+
+
+@rule("scalar_tensor")
+def _scalar(_: Builder, result: torch.Tensor, value: float, **_options: Any) -> Definition:
+    return lambda point: const(value, KINDS[result.dtype])
+
+
+@rule("iota")
+def _iota(
+    _: Builder, result: torch.Tensor, _length: int, *, start: int, step: int, **_options: Any
+) -> Definition:
+    return lambda point: apply("add", apply("mul", point[0], step), start)

@@ -1,0 +1,147 @@
+"""Runs a problem on fake tensors and lowers each ATen call that it makes."""
+
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch._decomp import decomposition_table
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from autokernel.capture.model_file import ModelFile
+from autokernel.codegen import index
+from autokernel.codegen.kernels import KINDS, Lowered, Tensor
+from autokernel.codegen.lowering import contractions, movement, pointwise, reductions  # noqa: F401 (their rules)
+from autokernel.codegen.lowering.builder import RULES, Builder, Operand, require
+from autokernel.core.errors import UnsupportedError
+
+
+def lower(path: Path) -> Lowered:
+    file = ModelFile(path)
+    model, real_inputs = file.build(), file.inputs()
+    require(all(isinstance(value, torch.Tensor) for value in real_inputs), "inputs that are not tensors")
+    fake_mode, tracer = FakeTensorMode(allow_non_fake_inputs=True), _Tracer()
+
+    def declare(
+        name: str, real: torch.Tensor, role: Literal["input", "weight"]
+    ) -> tuple[torch.Tensor, Tensor]:
+        require(real.dtype in KINDS, f"{real.dtype} tensors")
+        require(real.numel(), "empty tensors")
+        with fake_mode:
+            fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype)
+        return fake, tracer.bind(fake, Tensor(name, tuple(real.shape), real.stride(), real.dtype, role))
+
+    inputs = [declare(f"x{position}", real, "input") for position, real in enumerate(real_inputs)]
+    weights = {name: declare(name, real, "weight") for name, real in model.state_dict().items()}
+    state = {name: fake for name, (fake, _) in weights.items()}
+    try:
+        with torch.no_grad(), fake_mode, tracer:
+            results = torch.func.functional_call(
+                model, state, tuple(fake for fake, _ in inputs), tie_weights=False
+            )
+    except RuntimeError as error:
+        raise UnsupportedError(f"the generator cannot trace the problem: {str(error)[:200]}") from error
+    several = isinstance(results, tuple) and len(results) > 1
+    outputs = tracer.outputs(results if several else [results])
+    return Lowered(
+        inputs=tuple(tensor for _, tensor in inputs),
+        weights=tuple(tensor for _, tensor in weights.values()),
+        outputs=outputs,
+        kernels=tuple(tracer.builder.kernels),
+    )
+
+
+def _storage(fake: torch.Tensor) -> int:
+    return fake.untyped_storage()._cdata
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+class _Tracer(TorchDispatchMode):
+    """Knows which Tensor each storage holds. A view is then just its strides and offset."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.builder = Builder()
+        # The fake tensor is kept so that its storage's address is not used again.
+        self._contents: dict[int, tuple[torch.Tensor, Tensor]] = {}
+
+    def bind(self, fake: torch.Tensor, tensor: Tensor) -> Tensor:
+        self._contents[_storage(fake)] = fake, tensor
+        return tensor
+
+    def outputs(self, results: Sequence[Any]) -> tuple[Tensor, ...]:
+        require(all(isinstance(result, torch.Tensor) for result in results), "results that are not tensors")
+        outputs = []
+        for result in results:
+            strides = result.stride() if index.is_dense(result.shape, result.stride()) else None
+            outputs.append(
+                self.builder.map(self._operand(result), result.shape, strides, result.dtype).tensor
+            )
+        return tuple(outputs)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with self:  # inside a decomposition, composite operators arrive whole
+            if (results := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return results
+        results = func(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        if func._schema.is_mutable:
+            self._require_own_tensor(name, args[0])
+            name = name.removesuffix("_")
+        elif {*map(_storage, _tensors(results))} <= {*map(_storage, _tensors(args))} or "empty" in name:
+            return results
+        if name in RULES:
+            self._apply_rule(name, _tensors(results), args, kwargs)
+        else:
+            self._decompose(func, results, args, kwargs)
+        return results
+
+    def _require_own_tensor(self, name: str, written: torch.Tensor) -> None:
+        _, tensor = self._contents.get(_storage(written), (None, None))
+        whole = written.nbytes == written.untyped_storage().nbytes()
+        own = tensor is None or tensor.role == "computed"
+        require(
+            whole and own and name.removesuffix("_") in RULES and name.endswith("_"), f"this in-place {name}"
+        )
+
+    def _operand(self, fake: torch.Tensor) -> Operand:
+        require(
+            _storage(fake) in self._contents, "tensors besides inputs, weights and operators' main results"
+        )
+        _, tensor = self._contents[_storage(fake)]
+        require(fake.dtype == tensor.dtype and fake.numel(), "empty or reinterpreted views")
+        return Operand(tensor, tuple(fake.shape), fake.stride(), int(fake.storage_offset()))
+
+    def _apply_rule(self, name: str, results: list[torch.Tensor], args: Any, kwargs: Any) -> None:
+        args, kwargs = pytree.tree_map_only(torch.Tensor, self._operand, (args, kwargs))
+        require(results[0].dtype in KINDS, f"{results[0].dtype} tensors")
+        try:
+            call = inspect.signature(RULES[name]).bind(self.builder, results[0], *args, **kwargs)
+        except TypeError:
+            raise UnsupportedError(f"the generator does not support this form of {name}") from None
+        definitions = RULES[name](*call.args, **call.kwargs)
+        for result, definition in zip(
+            results, definitions if isinstance(definitions, tuple) else [definitions], strict=False
+        ):
+            self._define(result, definition)
+
+    def _decompose(self, func: Any, results: Any, args: Any, kwargs: Any) -> None:
+        with self:
+            parts = (
+                decomposition_table[func](*args, **kwargs) if func in decomposition_table else NotImplemented
+            )
+        require(parts is not NotImplemented, str(func))
+        # Copied, because later views count on the operator's own strides. Inlining removes the copies.
+        for result, part in zip(_tensors(results), _tensors(parts), strict=True):
+            if result.numel() and _storage(part) in self._contents and part.shape == result.shape:
+                self._define(result, self._operand(part))
+
+    def _define(self, result: torch.Tensor, definition: Any) -> None:
+        self.bind(result, self.builder.map(definition, result.shape, result.stride(), result.dtype).tensor)

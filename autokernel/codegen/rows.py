@@ -1,0 +1,62 @@
+"""Brings a Map to the two loops that printers run: rows, and one axis of vector lanes."""
+
+import math
+from collections.abc import Sequence
+
+from autokernel.codegen import index
+from autokernel.codegen.expr import Expr, var, walk
+from autokernel.codegen.kernels import Map, loads
+from autokernel.codegen.rewrite import Lanes, substitution
+
+
+def as_rows(kernel: Map) -> Map:
+    """The same Map with the axes (row, column). A column of extent 1 leaves the lanes to its reductions."""
+    if not kernel.axes or kernel.body.kind == "int" or _reductions_want_the_lanes(kernel):
+        return _split(kernel, len(kernel.axes))
+    best = _split(kernel, len(kernel.axes) - 1)
+    for first_column_axis in reversed(range(len(kernel.axes) - 1)):
+        merged = _split(kernel, first_column_axis)
+        if _column_divisions(merged) > _column_divisions(best):
+            break
+        best = merged
+    return best
+
+
+def runs_along(body: Expr, variable: Expr) -> bool:
+    """Whether vectors along `variable` need no gather."""
+    lanes = Lanes(variable)
+    return variable.attr > 1 and all(lanes.stride(load.args[0]) in (0, 1) for load in loads(body))
+
+
+def has_row_reductions(kernel: Map) -> bool:
+    """Whether splitting a row would repeat a reduction."""
+    return any(expr.op == "reduce" and kernel.axes[1] not in expr.free for expr in walk(kernel.body))
+
+
+def _reductions_want_the_lanes(kernel: Map) -> bool:
+    column = kernel.axes[-1]
+    return any(
+        expr.op == "reduce"
+        and column in expr.free
+        and not runs_along(expr, column)
+        and runs_along(*expr.args[::-1])
+        for expr in walk(kernel.body)
+    )
+
+
+def _split(kernel: Map, first_column_axis: int) -> Map:
+    mapping: dict[Expr, Expr] = {}
+
+    def merge(axes: Sequence[Expr]) -> Expr:
+        extents = [axis.attr for axis in axes]
+        merged = var(math.prod(extents))
+        mapping.update(zip(axes, index.unflatten(merged, extents), strict=True))
+        return merged
+
+    axes = merge(kernel.axes[:first_column_axis]), merge(kernel.axes[first_column_axis:])
+    rewrite = substitution(mapping)
+    return Map(kernel.target, axes, rewrite(kernel.address), rewrite(kernel.body))
+
+
+def _column_divisions(kernel: Map) -> int:
+    return sum(expr.op in ("floordiv", "mod") and kernel.axes[1] in expr.free for expr in walk(kernel.body))

@@ -1,0 +1,76 @@
+// Elementary functions of vectors and floats, good to a few ulp. NaN and infinities behave as in PyTorch.
+// The polynomials are weighted minimax fits on the stated ranges.
+#pragma once
+#include "ak/vec.h"
+
+namespace ak {
+
+// c0 + c1 x + c2 x^2 + ...
+template <class... Rest>
+AK_INLINE Vec polynomial(Vec x, float c0, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) return splat(c0);
+  else return polynomial(x, rest...) * x + c0;
+}
+
+template <class T>
+AK_INLINE T maximum(T a, T b) { return ((a > b) | (a != a)) ? a : b; }
+template <class T>
+AK_INLINE T minimum(T a, T b) { return ((a < b) | (a != a)) ? a : b; }
+
+AK_INLINE Vec abs(Vec x) { return Vec(Mask(x) & 0x7fffffff); }
+AK_INLINE Vec with_sign_of(Vec magnitude, Vec x) { return Vec(Mask(magnitude) | (Mask(x) & INT32_MIN)); }
+
+AK_INLINE Vec sqrt(Vec x) {
+  for (int lane = 0; lane < W; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+
+// Results under 3e-38 are flushed to zero.
+AK_INLINE Vec exp(Vec x) {
+  constexpr float ROUNDER = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+  const Vec clamped = x > 89.f ? splat(89.f) : x;
+  const Vec rounded = clamped * 1.44269504f + ROUNDER;
+  const Vec n = rounded - ROUNDER;
+  const Vec r = clamped - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts; |r| < 0.347
+  // Twice e^r times 2^(n-1), because 2^128 is no float.
+  const Vec twice = polynomial(r, 2.f, 2.f, 1.f, 0.333330392f, 0.0833324194f, 0.0167376827f, 0.00279007364f);
+  return x < -86.5f ? Vec{} : twice * Vec((Mask(rounded) + 126) << 23);
+}
+
+AK_INLINE Vec log(Vec x) {
+  const Mask subnormal = x < 1.17549435e-38f;
+  const Mask bits = Mask(subnormal ? x * 8388608.f : x);
+  const Mask exponent = (bits - 0x3f3504f3) >> 23;  // leaves a mantissa in [sqrt(1/2), sqrt(2))
+  const Vec mantissa = Vec(bits - (exponent << 23));
+  const Vec e = __builtin_convertvector(exponent - (subnormal & 23), Vec);
+  const Vec s = (mantissa - 1.f) / (mantissa + 1.f);
+  const Vec series = s * polynomial(s * s, 2.f, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9);
+  const Vec finite = e * 0.693359375f + (series - e * 2.12194440e-4f);
+  return x > 0.f ? (x == INF ? x : finite) : (x == 0.f ? splat(-INF) : splat(NOT_A_NUMBER));
+}
+
+AK_INLINE Vec tanh(Vec x) {
+  const Vec a = abs(x), s = x * x;
+  const Vec near_zero =
+      a + a * s * polynomial(s, -0.333332956f, 0.133317351f, -0.0537607111f, 0.0207000785f, -0.00576699898f);
+  return with_sign_of(a < 0.624f ? near_zero : 1.f - 2.f / (exp(a + a) + 1.f), x);
+}
+
+AK_INLINE Vec erf(Vec x) {
+  const Vec a = abs(x);
+  const Vec near_zero = a * polynomial(x * x, 1.12837911f, -0.37612626f, 0.112836003f, -0.0268544443f,
+                                       0.00518953521f, -0.000802084105f, 7.8891193e-05f);
+  const Vec t = (a > 4.f ? splat(4.f) : a) - 1.f;  // past 4, erf rounds to 1
+  const Vec log_erfc = polynomial(t, -1.84960556f, -2.63896608f, -0.843127549f, -0.041458644f, 0.00981068239f,
+                                  -0.0017605155f, 0.000166681013f);
+  return with_sign_of(a < 1.f ? near_zero : 1.f - exp(log_erfc), x);
+}
+
+AK_INLINE float abs(float x) { return __builtin_fabsf(x); }
+AK_INLINE float sqrt(float x) { return __builtin_sqrtf(x); }
+AK_INLINE float exp(float x) { return exp(splat(x))[0]; }
+AK_INLINE float log(float x) { return log(splat(x))[0]; }
+AK_INLINE float tanh(float x) { return tanh(splat(x))[0]; }
+AK_INLINE float erf(float x) { return erf(splat(x))[0]; }
+
+}  // namespace ak

@@ -1,0 +1,90 @@
+import copy
+import random
+
+import pytest
+import torch
+from generator_cases import CASES, write_problem
+
+from autokernel.capture.model_file import ModelFile, import_file
+from autokernel.codegen.generator import Generator
+from autokernel.core.errors import UnsupportedError
+
+
+def load_candidate(folder, source):
+    path = folder / "candidate.py"
+    path.write_text(source)
+    return import_file(path).ModelNew()
+
+
+def assert_computes_the_problem(path, source):
+    file = ModelFile(path)
+    model, inputs = file.build(), file.inputs()
+    with torch.no_grad():
+        for tensor in model.state_dict().values():
+            if tensor.ndim == 1:
+                tensor.uniform_(0.5, 1.5)
+        expected = copy.deepcopy(model).double()(
+            *(x.double() if x.is_floating_point() else x for x in inputs)
+        )
+        candidate = load_candidate(path.parent, source)
+        candidate.load_state_dict(model.state_dict())
+        torch.testing.assert_close(candidate(*inputs), expected, check_dtype=False, rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_default_and_random_schedules_are_right(name, tmp_path):
+    path = write_problem(tmp_path, *CASES[name])
+    generator = Generator(path, "cpp")
+    draw = random.Random(name)
+    for choices in ({}, {knob.name: draw.choice(knob.values[1:]) for knob in generator.knobs}):
+        assert_computes_the_problem(path, generator.source(choices))
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize("name", ["linear", "attention", "rotary", "layer_norm"])
+def test_one_source_serves_every_vector_width(name, lanes, tmp_path):
+    path = write_problem(tmp_path, *CASES[name])
+    source = Generator(path, "cpp").source({})
+    assert_computes_the_problem(path, source.replace("#include", f"#define AK_LANES {lanes}\n#include", 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"), [("linear", 1), ("layer_norm", 1), ("embedding", 1), ("conv", 2), ("gated", 4)]
+)
+def test_chains_fuse_and_weights_are_prepared(name, steps, tmp_path):
+    source = Generator(write_problem(tmp_path, *CASES[name]), "cpp").source({})
+    assert len(load_candidate(tmp_path, source).program.steps) == steps
+
+
+def test_an_index_out_of_range_raises_as_in_pytorch(tmp_path):
+    candidate = load_candidate(
+        tmp_path, Generator(write_problem(tmp_path, *CASES["embedding"]), "cpp").source({})
+    )
+    for bad in (50, -1):
+        with pytest.raises(IndexError):
+            candidate(torch.full((2, 9), bad))
+
+
+@pytest.mark.parametrize("function", ["exp", "log", "tanh", "erf", "sigmoid"])
+def test_elementary_functions_are_good_to_a_few_ulp(function, tmp_path):
+    magnitudes = torch.cat([torch.logspace(-44, 38, 20_000), torch.linspace(0, 90, 200_000)])
+    x = torch.cat([magnitudes, -magnitudes, torch.tensor([torch.inf, -torch.inf, torch.nan])])
+    path = write_problem(tmp_path, f"return x.{function}()", f"randn({len(x)})")
+    actual = load_candidate(tmp_path, Generator(path, "cpp").source({}))(x)
+    torch.testing.assert_close(
+        actual, getattr(x.double(), function)().float(), rtol=4e-7, atol=1e-37, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("body", "inputs", "cause"),
+    [
+        ("return x.sort().values", "randn(4, 4)", "sort"),
+        ("return x + 1", "randn(4).half()", "float16"),
+        ("return x.add_(1)", "randn(4)", "in-place"),
+        ("return x.max(0).indices", "randn(4, 4)", "main results"),
+    ],
+)
+def test_what_cannot_be_written_is_named(body, inputs, cause, tmp_path):
+    with pytest.raises(UnsupportedError, match=cause):
+        Generator(write_problem(tmp_path, body, inputs), "cpp")
