@@ -50,8 +50,12 @@ class Example:
 
     def _mask(self, shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
         values = self._resample(shape, random)
-        if self.tensor.dtype == torch.bool:
-            values ^= torch.rand(shape, generator=random) < 0.25
+        # A mask that hid nothing in the example must hide something here, or a kernel could ignore it.
+        flipped = torch.rand(shape, generator=random) < 0.25
+        if not self.tensor.is_floating_point():
+            values = torch.where(flipped, values == 0, values)
+        elif not self.tensor.any():
+            values.masked_fill_(flipped, torch.finfo(values.dtype).min)
         if values.dim():
             # The first position of a causal or padding mask is open. No row gets masked out entirely.
             values[..., 0] = self.tensor.flatten()[0]

@@ -15,7 +15,7 @@ from autokernel.core.errors import SetupError
 from autokernel.core.problem import Problem, StoredTensor
 from autokernel.harness import draws
 from autokernel.harness.cases import EXAMPLE, Axes, Case, plan
-from autokernel.harness.compare import Expectation, leaves, same_bits
+from autokernel.harness.compare import Expectation, compare, same_bits
 from autokernel.harness.draws import Example
 from autokernel.harness.memory import shares_memory, tensors_in
 from autokernel.harness.precision import Float64Mode, widened
@@ -60,8 +60,8 @@ class Reference:
         inputs = tree_map(lambda x: x.tensor if isinstance(x, Example) else x, self._examples)
         self._load(new_weights=False)
         self.example = self._solve(EXAMPLE.title, inputs)
-        again = self._file.run(self._model, copy.deepcopy(inputs))
-        if fault := self.example.expectation.mismatch(leaves(again)):
+        first, second = (self._file.run(self._model, copy.deepcopy(inputs)) for _ in range(2))
+        if fault := compare(second, first, first):
             raise SetupError(
                 f"{problem.path}: two calls of Model on the same inputs disagree ({fault}). "
                 "A reference must not draw random numbers or keep state between calls."

@@ -1,6 +1,7 @@
 """Takes one loaded candidate through the five stages."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,10 @@ class Examination:
     def other_stages(self) -> None:
         new_weights = False
         for case in self._reference.cases:
-            if (trial := self._reference.trial(case)) is None:
+            trial = self._reference.trial(case)
+            if trial is None and case.repeats:  # a reference may accept nothing but its example
+                case, trial = replace(case, new_weights=False), self._reference.example
+            if trial is None:
                 continue
             self._stage = case.stage
             if case.new_weights != new_weights:
