@@ -3,6 +3,7 @@
 import copy
 import gc
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -65,8 +66,8 @@ class ModelCheck:
         except SetupError as error:
             return str(error)
         for draw, (expectation, result) in enumerate(zip(self._expectations, results, strict=True)):
-            if fault := expectation.mismatch(result):
-                return f"on draw {draw} of get_inputs(), {fault}"
+            if fault := expectation.mismatch(leaves(result)):
+                return f"on draw {draw} of get_inputs(): {fault.removeprefix('output.')}"
         return None
 
     def _rewind(self) -> None:
@@ -89,7 +90,7 @@ class ModelCheck:
         for seed, draw in enumerate(self.draws):
             inputs = convert(copy.deepcopy(draw))
             seed_everything(seed)
-            yield leaves(self._file.run(call, inputs)) | leaves(inputs, "input")
+            yield SimpleNamespace(result=self._file.run(call, inputs), inputs=inputs)
 
 
 def _to_double(inputs: list[Any]) -> list[Any]:

@@ -14,7 +14,7 @@ class _LooseModule:
 
 def make_importable(model: torch.nn.Module) -> None:
     """Gives each file of the model that `import` would not find a name under which it does."""
-    for forward in {type(module).forward for module in model.modules()}:
+    for forward in {inspect.getattr_static(type(module), "forward") for module in model.modules()}:
         namespace = getattr(inspect.unwrap(forward), "__globals__", {})
         name = namespace.get("__name__")
         if name and (

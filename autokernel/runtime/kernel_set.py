@@ -14,6 +14,7 @@ import torch
 from .build import BuildError
 from .fingerprint import fingerprint
 from .miss import Miss, MissError, MissWarning
+from .native import load_team
 
 GraphFunction = Callable[..., Any]
 
@@ -114,8 +115,9 @@ class KernelSet:
             return Miss("graph", "this call's graph differs from the verified ones")
         if name not in self._loaded:
             try:
+                load_team()  # or a missing compiler would show only in the middle of a call
                 self._loaded[name] = importlib.import_module(f"{self._package}.graph_{name}").load()
-            except BuildError as error:
+            except (BuildError, OSError) as error:
                 self._loaded[name] = Miss("build", str(error))
         return self._loaded[name]
 
