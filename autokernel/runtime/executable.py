@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -92,6 +92,23 @@ class Executable:
             endings = [weakref.ref(weight, forget) for weight in weights]
             binding = self._bindings[key] = _Binding(self, constants, watch, endings)
             return binding
+
+
+def graph_function(
+    program: Program, arguments: Sequence[str], results: Sequence[str | None]
+) -> Callable[..., tuple[Any, ...]]:
+    """`program` as a function of `arguments`, among which its inputs and weights are mixed."""
+    executable = Executable(program)
+    inputs, weights = (
+        [arguments.index(name) for name in names] for names in (program.inputs, program.weights)
+    )
+    places = [None if name is None else program.outputs.index(name) for name in results]
+
+    def run(*values: torch.Tensor) -> tuple[Any, ...]:
+        outputs = executable([values[place] for place in inputs], [values[place] for place in weights])
+        return tuple(None if place is None else outputs[place] for place in places)
+
+    return run
 
 
 class _Binding:

@@ -87,9 +87,11 @@ class _Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with self:  # inside a decomposition, composite operators arrive whole
-            if (results := func.decompose(*args, **kwargs)) is not NotImplemented:
-                return results
+        if func.namespace == "prim":  # a question about a tensor, such as its device
+            return func(*args, **kwargs)
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+            with self:  # inside a decomposition, composite operators arrive whole
+                return func.decompose(*args, **kwargs)
         results = func(*args, **kwargs)
         name = func.overloadpacket.__name__
         if func._schema.is_mutable:

@@ -1,0 +1,51 @@
+"""The files that hold a choice of kernels: the candidates, and a program for each graph that uses them."""
+
+import ast
+import re
+from collections.abc import Mapping
+
+from autokernel.core.graph import Occurrence
+from autokernel.core.profile import Profile
+from autokernel.patch.plan import graph_module
+
+Selection = Mapping[str, str]  # hotspot id -> the candidate's source
+
+
+def kernel_files(profile: Profile, selection: Selection) -> dict[str, str]:
+    """Where chosen regions overlap, the larger one runs."""
+    chosen = [hotspot for hotspot in profile.hotspots if hotspot.id in selection]
+    files: dict[str, str] = {}
+    kernels: dict[Occurrence, str] = {}
+    taken: set[tuple[str, str]] = set()
+    for hotspot in sorted(chosen, key=lambda hotspot: -len(hotspot.occurrences[0].members)):
+        module = f"{hotspot.name}_{hotspot.id}"
+        for occurrence in hotspot.occurrences:
+            members = {(occurrence.graph, member) for member in occurrence.members}
+            if taken.isdisjoint(members):
+                taken |= members
+                kernels[occurrence] = module
+                files[f"kernels/{module}.py"] = _relocated(selection[hotspot.id])
+    for graph in profile.graphs:
+        if own := {
+            occurrence: module
+            for occurrence, module in kernels.items()
+            if occurrence.graph == graph.fingerprint
+        }:
+            files[f"graph_{graph.fingerprint}.py"] = graph_module(graph, own)
+            files["kernels/__init__.py"] = ""
+    return files
+
+
+def stands_alone(source: str) -> bool:
+    """Whether the candidate can run where autokernel is not installed."""
+    modules: list[str] = []
+    for node in ast.walk(ast.parse(_relocated(source))):
+        if isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            modules.append(node.module or "")
+    return all(module.partition(".")[0] != "autokernel" for module in modules)
+
+
+def _relocated(source: str) -> str:
+    return re.sub(r"^(\s*from\s+)autokernel\.runtime\b", r"\1..runtime", source, flags=re.MULTILINE)

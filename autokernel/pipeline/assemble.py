@@ -1,0 +1,108 @@
+"""Picks the kernels that make the whole model fastest. A kernel's time alone only orders the trials."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from autokernel.core.evaluation import Timing
+from autokernel.core.profile import Hotspot, Profile
+from autokernel.core.progress import Progress
+from autokernel.harness.timing import paired_speedup
+from autokernel.patch.kernel_files import Selection, kernel_files, stands_alone
+from autokernel.pipeline.verify import Trials
+from autokernel.sandbox.worker import WorkerError
+
+_TRIALS_S = 30  # no new trial starts after this long
+_RACE_S = 1.5
+_RUNNERS_UP = 2
+_DOUBT = 0.1  # how far a time in the model may differ from the time alone
+_SMALLEST_STAKE = 0.004  # of the model's time; a race cannot resolve less
+
+
+class Elite(NamedTuple):
+    source: str
+    timing: Timing
+
+
+class _Change(NamedTuple):
+    stake_ms: float  # the most that it might save per call of the model
+    hotspot: Hotspot
+    source: str | None  # None leaves the hotspot to PyTorch
+
+
+def assemble(
+    model_path: Path, profile: Profile, elites: Mapping[str, Sequence[Elite]], progress: Progress
+) -> dict[str, str]:
+    """The kernel files of the best set. `elites` has each hotspot's candidates, fastest first."""
+    usable = {
+        name: [elite for elite in found if stands_alone(elite.source)] for name, found in elites.items()
+    }
+    usable = {name: found for name, found in usable.items() if found}
+    hotspots = [hotspot for hotspot in profile.hotspots if hotspot.id in usable]
+    with progress.step("Assembling the winners"), Trials(model_path, profile.hardware) as trials:
+        first = [hotspot for hotspot in hotspots if hotspot.grain == "fine"] or hotspots
+        selection = _correct_subset(trials, profile, [(h, usable[h.id][0].source) for h in first], progress)
+        deadline = time.monotonic() + _TRIALS_S
+        changed: set[str] = set()
+        for change in _changes(profile, usable):
+            if time.monotonic() > deadline:
+                break
+            challenger = {name: source for name, source in selection.items() if name != change.hotspot.id}
+            if change.source is not None:
+                challenger[change.hotspot.id] = change.source
+            if change.hotspot.id not in changed and _is_better(trials, profile, challenger, selection):
+                selection = challenger
+                changed.add(change.hotspot.id)
+    return kernel_files(profile, selection)
+
+
+def _correct_subset(
+    trials: Trials, profile: Profile, wanted: Sequence[tuple[Hotspot, str]], progress: Progress
+) -> Selection:
+    everything = {hotspot.id: source for hotspot, source in wanted}
+    if trials.check(kernel_files(profile, everything)) is None:
+        return everything
+    selection: dict[str, str] = {}
+    for hotspot, source in wanted:
+        if fault := trials.check(kernel_files(profile, selection | {hotspot.id: source})):
+            progress.note(f"Left {hotspot.name} to PyTorch. With its kernel in the whole model: {fault}")
+        else:
+            selection[hotspot.id] = source
+    return selection
+
+
+def _changes(profile: Profile, elites: Mapping[str, Sequence[Elite]]) -> list[_Change]:
+    """What is worth a race against the fastest fine kernels, the largest stake first."""
+
+    def cost_ms(hotspot: Hotspot, elite: Elite | None) -> float:
+        return hotspot.eager_ms / (elite.timing.speedup if elite else 1)
+
+    best_ms = {h.id: cost_ms(h, elites[h.id][0] if h.id in elites else None) for h in profile.hotspots}
+    model_ms = sum(
+        best_ms[hotspot.id] * hotspot.calls for hotspot in profile.hotspots if hotspot.grain == "fine"
+    )
+    changes = []
+    for hotspot in (hotspot for hotspot in profile.hotspots if hotspot.id in elites):
+        rivals: list[Elite | None]
+        if hotspot.grain == "coarse":
+            current_ms, rivals = sum(best_ms[part] for part in hotspot.parts), [elites[hotspot.id][0]]
+        else:
+            current_ms, rivals = best_ms[hotspot.id], [*elites[hotspot.id][1 : 1 + _RUNNERS_UP], None]
+        for rival in rivals:
+            stake_ms = hotspot.calls * (current_ms - cost_ms(hotspot, rival) * (1 - _DOUBT))
+            if stake_ms > _SMALLEST_STAKE * model_ms:
+                changes.append(_Change(stake_ms, hotspot, rival.source if rival else None))
+    return sorted(changes, key=lambda change: -change.stake_ms)
+
+
+def _is_better(trials: Trials, profile: Profile, challenger: Selection, holder: Selection) -> bool:
+    variants = {"holder": kernel_files(profile, holder), "challenger": kernel_files(profile, challenger)}
+    if not variants["challenger"] or variants["challenger"] == variants["holder"]:
+        return False
+    try:
+        times = trials.race(variants, _RACE_S)
+    except WorkerError:
+        return False
+    _, (at_least, _) = paired_speedup(times["holder"], times["challenger"])
+    return at_least > 1 and trials.check(variants["challenger"]) is None
