@@ -46,6 +46,15 @@ def test_first_draft_has_the_defaults(coder, tmp_path):
     assert coder.write(make_brief(tmp_path)).choices == DEFAULTS
 
 
+def test_real_generator_gives_a_new_candidate_each_round(tmp_path):
+    coder, tried = BuiltinCoder(), []
+    for seed in range(6):
+        draft = coder.write(make_brief(tmp_path, parent=tried[-1] if tried else None, tried=tried, seed=seed))
+        assert "class ModelNew" in draft.source
+        tried.append(correct(draft.source, choices=draft.choices))
+    assert len({attempt.source for attempt in tried}) == 6
+
+
 @pytest.mark.parametrize("has_parent", [True, False])
 def test_every_source_is_written_once_and_then_none(coder, tmp_path, has_parent):
     tried = []
