@@ -1,14 +1,18 @@
 """Consoles on which text from users and models stays text."""
 
 import re
+from typing import TYPE_CHECKING
 
-from rich.console import Console
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _PIPE_WIDTH = 160
 
 
-def make_console(*, stderr: bool = False) -> Console:
+def make_console(*, stderr: bool = False) -> "Console":
+    from rich.console import Console  # a poll of status --json does without it
+
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _PIPE_WIDTH
@@ -20,6 +24,6 @@ def plain(text: str) -> str:
     return _CONTROL.sub("?", text)
 
 
-def say(console: Console, text: str, style: str | None = None) -> None:
+def say(console: "Console", text: str, style: str | None = None) -> None:
     """Adds no line breaks, so that a path or a command can be copied."""
     console.print(plain(text), style=style, soft_wrap=True)

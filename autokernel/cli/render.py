@@ -6,9 +6,6 @@ from dataclasses import asdict
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-from rich.table import Table
-
 from autokernel.cli.console import make_console, plain, say
 from autokernel.core.evaluation import Evaluation, ModelVerdict, RaceResult
 from autokernel.core.profile import Profile
@@ -16,6 +13,8 @@ from autokernel.pipeline.status import Status, tell_verdict
 from autokernel.store.folder import SessionFolder
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
     from autokernel.pipeline.export import Export
 
 _RESULT_KEYS = {"eager_ms", "compile_ms", "optimized_ms", "speedup", "interval"}
@@ -35,7 +34,7 @@ def status(report: Status, as_json: bool) -> None:
     console, spent = make_console(), report.spent
     say(console, f"Session {report.session} ({report.state})", "bold")
     say(console, f"Model: {report.model}")
-    cost = f"${spent.dollars:.2f}" if report.cost_known else "cost not tracked"
+    cost = f"${spent.dollars:.4f}" if report.cost_known else "cost not tracked"
     say(console, f"Spent: {spent.minutes:.1f} minutes of search, {spent.candidates} candidates, {cost}")
     _print_table(
         console,
@@ -43,7 +42,7 @@ def status(report: Status, as_json: bool) -> None:
         (
             (
                 *(h.name, h.grain, f"{h.share:.1%}", h.calls, h.candidates, h.correct, h.cells),
-                "-" if h.best_speedup is None else f"{h.best_speedup:.2f}x",
+                "-" if h.best_speedup is None else f"{h.best_speedup:.3g}x",
                 " ".join((h.done or "").split())[:80],
             )
             for h in report.hotspots
@@ -160,7 +159,7 @@ def _next_command(report: Status) -> str | None:
     return f"{command('resume')} --minutes 5" if report.hotspots else None
 
 
-def _print_race(console: Console, race: RaceResult | None) -> None:
+def _print_race(console: "Console", race: RaceResult | None) -> None:
     if race is None:
         return
     rows = [(name, f"{median(samples):.4g}") for name, samples in race.samples_ms.items()]
@@ -169,8 +168,10 @@ def _print_race(console: Console, race: RaceResult | None) -> None:
         say(console, f"Skipped {name}: {why}")
 
 
-def _print_table(console: Console, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def _print_table(console: "Console", headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A header that ends in ">" marks a column of numbers."""
+    from rich.table import Table
+
     table = Table(box=None, pad_edge=False)
     for header in headers:
         numeric = header.endswith(">")

@@ -60,6 +60,8 @@ def resume(path: Path | None, given: Budget, progress: Progress) -> Status:
         if idle and identity.patch_is_applied(session):
             progress.note("The session has finished, and its patch is applied to the model.")
             return describe(session, running=False)
+        if not idle:
+            require_room(folder.path)
         needs_profile = _check_model(session, progress)
         if idle and not needs_profile:
             progress.note("The session has finished. To search on, add --minutes or --candidates.")

@@ -188,4 +188,4 @@ def _tell(evaluation: Evaluation) -> str:
         return f"rejected at {evaluation.stage}: {_one_line(evaluation.reason)}"
     if evaluation.timing is None:
         return "correct, untimed"
-    return f"correct, {evaluation.timing.candidate_ms:.3g} ms, {evaluation.timing.speedup:.2f}x eager"
+    return f"correct, {evaluation.timing.candidate_ms:.3g} ms, {evaluation.timing.speedup:.3g}x eager"
