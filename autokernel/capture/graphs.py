@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from autokernel.capture.layout import channels_last
-from autokernel.capture.lowering import UnfaithfulError, inline_constants, results
+from autokernel.capture.lowering import UnfaithfulError, inline_constants, require_own_storage, results
 from autokernel.capture.model_file import ModelFile
 from autokernel.capture.operators import base, is_effect, is_getitem, is_view
 from autokernel.capture.printing import Namer, expression, label
@@ -23,6 +23,7 @@ from autokernel.core.graph import Graph, Statement, TensorSpec
 from autokernel.runtime.gate import trace
 
 Kind = Literal["input", "weight", "constant", "view", "compute", "effect"]
+_DYNAMO_NOISE = r"^[lg]_+(forward_+)?(self_+)?|(modules|parameters|buffers)_"
 
 
 @dataclass(eq=False)
@@ -58,7 +59,8 @@ def capture(file: ModelFile, model: torch.nn.Module) -> tuple[list[CapturedGraph
     graphs, refusals = [], dict(recorder.refusals)
     for key, recording in recorder.recordings.items():
         try:
-            graphs.append(_capture_graph(key, recording, weight_names))
+            if recording.calls:
+                graphs.append(_capture_graph(key, recording, weight_names))
         except Exception as error:
             refusals[key] = first_line(error)
     return graphs, [f"Graph {key} is left to PyTorch: {why}" for key, why in refusals.items()]
@@ -83,9 +85,10 @@ def _steady_weights(file: ModelFile, model: torch.nn.Module) -> dict[int, str]:
 def _capture_graph(key: str, recording: Recording, weight_names: Mapping[int, str]) -> CapturedGraph:
     graph = inline_constants(recording.aten_graph)
     simplify(graph)
+    require_own_storage(graph)
     placeholders = recording.dynamo_graph.graph.find_nodes(op="placeholder")
     hints = [
-        weight_names.get(id(tensor)) or re.sub(r"^[lg]_(self_)?|(modules|parameters|buffers)_", "", node.name)
+        weight_names.get(id(tensor)) or re.sub(_DYNAMO_NOISE, "", node.name)
         for node, tensor in zip(placeholders, recording.calls[0], strict=True)
     ]
 

@@ -11,6 +11,7 @@ from torch._guards import TracingContext
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
+from autokernel.capture.fast_paths import spell_out
 from autokernel.capture.operators import base, is_getitem, op_name
 
 _LITERAL_ELEMENTS = 1024
@@ -33,7 +34,7 @@ def lower(dynamo_graph: fx.GraphModule, arguments: Sequence[Any]) -> fx.GraphMod
         lowered.append((module, TracingContext.get().fw_metadata))
         return module
 
-    aot_module_simplified(dynamo_graph, arguments, fw_compiler=keep, keep_inference_input_mutations=True)  # type: ignore[arg-type]
+    aot_module_simplified(spell_out(dynamo_graph), arguments, keep, keep_inference_input_mutations=True)  # type: ignore[arg-type]
     module, metadata = lowered[0]
     _require_plain_calls(module.graph)
     if len(module.graph.find_nodes(op="placeholder")) != len(arguments):
@@ -62,6 +63,13 @@ def inline_constants(module: fx.GraphModule) -> fx.Graph:
     return module.graph
 
 
+def require_own_storage(graph: fx.Graph) -> None:
+    """Where an argument lies in its storage is no part of a fingerprint, so nothing may depend on it."""
+    for node in graph.nodes:
+        if op_name(node).startswith("as_strided") and base(node.all_input_nodes[0]).op == "placeholder":
+            raise UnfaithfulError("it addresses an argument's storage with as_strided")
+
+
 def _require_plain_calls(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.op != "call_function":
@@ -72,8 +80,6 @@ def _require_plain_calls(graph: fx.Graph) -> None:
             static = isinstance(result, torch.Tensor) and all(type(size) is int for size in result.shape)
             if result is not None and not static:
                 raise UnfaithfulError(f"the result of {node.target} has a size or value that depends on data")
-        if op_name(node).startswith("as_strided") and base(node.all_input_nodes[0]).op == "placeholder":
-            raise UnfaithfulError("it addresses an argument's storage with as_strided")
     if not all(result is None or isinstance(result, fx.Node) for result in results(graph)):
         raise UnfaithfulError("it returns something other than tensors")
 

@@ -102,7 +102,8 @@ class ModelFile:
             inputs = self.module.get_inputs()
         if not isinstance(inputs, list | tuple):
             raise SetupError(
-                f"{self.path}: get_inputs() returns a {type(inputs).__name__}. Return a list of forward's arguments."
+                f"{self.path}: get_inputs() returns a {type(inputs).__name__}. "
+                "Return a list of forward's arguments."
             )
         return list(inputs)
 

@@ -11,6 +11,7 @@ _CONTRACTIONS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 _COPIES = {"clone", "_to_copy", "cat", "constant_pad_nd"}
 _SOFTMAXES = {"_softmax", "_safe_softmax"}
 # What torch's own tags leave out.
+_UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _ELEMENTWISE = {
     "_native_batch_norm_legit_no_training",
     "_prelu_kernel",
@@ -71,7 +72,7 @@ def is_getitem(node: Node) -> bool:
 def is_view(node: Node) -> bool:
     if is_getitem(node):
         return is_view(node.all_input_nodes[0])
-    return isinstance(node.target, OpOverload) and (node.target.is_view or op_name(node) == "_unsafe_view")
+    return isinstance(node.target, OpOverload) and (node.target.is_view or op_name(node) in _UNMARKED_VIEWS)
 
 
 def base(node: Node) -> Node:

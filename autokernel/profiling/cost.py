@@ -9,7 +9,7 @@ from torch import fx
 from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 
 from autokernel.capture.graphs import CapturedGraph
-from autokernel.capture.operators import base, is_attention, op_name, value
+from autokernel.capture.operators import base, is_attention, op_name, operand, value
 from autokernel.capture.regions import Region
 from autokernel.core.profile import Ceilings
 
@@ -63,11 +63,11 @@ def roofline(
 
 
 def _flops(node: fx.Node) -> int:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
     if is_attention(node):
         # Grouped keys and values cost as much as one of each per query head.
-        shapes = [(*args[0].shape[:-2], *tensor.shape[-2:]) for tensor in args[:3]]
-        return sdpa_flop_count(*shapes)
+        shapes = [value(operand(node, name)).shape for name in ("query", "key", "value")]
+        return sdpa_flop_count(*((*shapes[0][:-2], *shape[-2:]) for shape in shapes))
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
     formula = flop_registry.get(getattr(node.target, "overloadpacket", None))
     return formula(*args, **kwargs, out_val=node.meta["val"]) if formula else 0
 
