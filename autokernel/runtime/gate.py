@@ -1,14 +1,14 @@
 """Stands in for an entry module's `forward`, and lets only verified calls through to Dynamo."""
 
+import contextlib
 import copy
 import functools
 import inspect
-import itertools
 import os
 import threading
 import types
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn.modules import module as global_hooks
@@ -16,12 +16,10 @@ from torch.utils._pytree import tree_leaves
 
 from .fingerprint import call_signature
 from .importable import make_importable
+from .kernel_set import GraphFunction, KernelSet
 from .miss import Miss
 
-if TYPE_CHECKING:
-    from .kernel_set import KernelSet
-
-DynamoBackend = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
+DynamoBackend = Callable[[torch.fx.GraphModule, list[Any]], GraphFunction]
 Hooks = list[tuple[int, int]]  # a submodule's place in the model, and the hook's id
 
 _first_call = threading.RLock()
@@ -32,15 +30,15 @@ def trace(model: torch.nn.Module, backend: DynamoBackend) -> Callable[..., Any]:
     return functools.partial(_compile_entry(backend), model.forward)
 
 
-def install(model: torch.nn.Module, kernels: "KernelSet") -> None:
+def install(model: torch.nn.Module, kernels: KernelSet) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"apply() needs a torch.nn.Module, not a {type(model).__name__}")
     if not isinstance(model.forward, Gate):
-        model.forward = Gate(model, model.forward, kernels, _hooks(model))
+        model.forward = Gate(model, model.forward, kernels, _hooks(_submodules(model)))
 
 
 class Gate:
-    def __init__(self, model: torch.nn.Module, forward: Any, kernels: "KernelSet", own_hooks: Hooks) -> None:
+    def __init__(self, model: torch.nn.Module, forward: Any, kernels: KernelSet, own_hooks: Hooks) -> None:
         functools.update_wrapper(self, forward, updated=())
         self.model = model
         self.original = forward
@@ -53,19 +51,14 @@ class Gate:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or _is_on("AUTOKERNEL_DISABLE"):
             return self.original(*args, **kwargs)
-        if kwargs:
-            bound = self._parameters.bind(*args, **kwargs)
-            given = bound.args, bound.kwargs
-        else:
-            given = args, kwargs
-        signature = call_signature(*given)
-        miss = self._refusal(signature, given)
+        signature = self._signature(args, kwargs)
+        miss = self._refusal(signature, (args, kwargs))
         if miss is not None:
             self._report(miss)
             return self.original(*args, **kwargs)
         with self.kernels.recording() as record:
             try:
-                result = self._run_traced(signature, *given)
+                result = self._run_traced(signature, args, kwargs)
             except torch._dynamo.exc.TorchDynamoException as error:
                 if record.graphs:  # running the model again would repeat their effects
                     raise
@@ -83,8 +76,17 @@ class Gate:
         """Native code cannot be pickled: a model that is saved whole loads as the original."""
         return getattr, (self.model, "forward")
 
+    def _signature(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        """The same whether an input comes by position or by keyword."""
+        if kwargs:
+            with contextlib.suppress(TypeError):  # forward will refuse these, or a decorator takes them
+                bound = self._parameters.bind(*args, **kwargs)
+                return call_signature(bound.args, bound.kwargs)
+        return call_signature(args, kwargs)
+
     def _refusal(self, signature: str, inputs: Any) -> Miss | None:
-        if torch.is_grad_enabled() and _needs_gradients(self.model, inputs):
+        submodules = _submodules(self.model)
+        if torch.is_grad_enabled() and _needs_gradients([self.model, *submodules], inputs):
             return Miss("gradients", "gradients are on; call the model under torch.no_grad()")
         if _is_transformed():
             return Miss("transform", "the model is being traced, exported or transformed")
@@ -93,7 +95,7 @@ class Gate:
         if (
             global_hooks._global_forward_hooks
             or global_hooks._global_forward_pre_hooks
-            or _hooks(self.model) != self._own_hooks
+            or _hooks(submodules) != self._own_hooks
         ):
             return Miss("hooks", "forward hooks were added or removed")
         return self.kernels.refusal(signature)
@@ -103,6 +105,7 @@ class Gate:
         # that had none, and these modes would use up its eight recompiles: each gets an entry of its own.
         key: Hashable = (
             signature,
+            tuple(kwargs),
             self._hooked_places,
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
@@ -148,21 +151,25 @@ def _is_transformed() -> bool:
     )
 
 
-def _needs_gradients(model: torch.nn.Module, inputs: Any) -> bool:
-    values = itertools.chain(model.parameters(), tree_leaves(inputs))
-    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
+def _submodules(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Several times faster than `model.modules()`, and this runs on every call."""
+    modules = [model]
+    for module in modules:
+        if module._modules:
+            modules += [child for child in module._modules.values() if child is not None]
+    return modules[1:]
 
 
-def _hooks(model: torch.nn.Module) -> Hooks:
-    """The hooks of submodules. The entry module's own run outside its `forward`, as they always did."""
-    hooks: Hooks = []
-    # Several times faster than model.modules(), and this runs on every call.
-    modules = list(model._modules.values())
-    for place, module in enumerate(modules):
-        if module is not None:
-            state = module.__dict__
-            if state["_modules"]:
-                modules += state["_modules"].values()
-            if state["_forward_hooks"] or state["_forward_pre_hooks"]:
-                hooks += [(place, hook) for hook in (*state["_forward_pre_hooks"], *state["_forward_hooks"])]
-    return hooks
+def _needs_gradients(modules: list[torch.nn.Module], inputs: Any) -> bool:
+    values = [parameter for module in modules for parameter in module._parameters.values()]
+    return any(getattr(value, "requires_grad", False) for value in values + tree_leaves(inputs))
+
+
+def _hooks(submodules: list[torch.nn.Module]) -> Hooks:
+    """The entry module's own hooks do not count: they run outside its `forward`, as they always did."""
+    return [
+        (place, hook)
+        for place, module in enumerate(submodules)
+        if module._forward_pre_hooks or module._forward_hooks
+        for hook in (*module._forward_pre_hooks, *module._forward_hooks)
+    ]
