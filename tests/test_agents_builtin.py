@@ -126,6 +126,7 @@ def test_judge_names_one_bottleneck(tmp_path, region, attempt, concern, words):
     ("stage", "reason", "finding", "remedy"),
     [
         ("smoke", "BuildError: failed:\nk.cpp:3: error: no x\nk.cpp:9: error: no y", "no x", "first error"),
+        ("smoke", "raised at line 4: NameError: no z", "no z", "first error"),
         ("shapes", "crashed (Segmentation fault)", "Segmentation fault", "index"),
         ("smoke", "did not finish within 60 s", "60 s", "never ends"),
         ("stability", "output 0 has NaN", "NaN", "maximum"),

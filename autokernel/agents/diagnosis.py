@@ -14,10 +14,10 @@ _ENOUGH_ACCUMULATORS = 8  # two multiply-add units with a latency of four cycles
 _VECTOR_BITS = {"AVX512": 512, "AVX2": 256}  # 128 elsewhere
 
 _REMEDY_BY_SYMPTOM = {
-    r"SyntaxError|IndentationError|\berror: ": "Mend the first error that the message names.",
     r"did not finish": "Look for a loop that never ends, or a wait that some thread never reaches.",
     r"crashed \(": "Check every index against its buffer's size, above all in the last tile and thread.",
     r"used more than .* of memory": "Work tile by tile in small scratch buffers.",
+    r"[Ee]rror: ": "Mend the first error that the message names.",
 }
 _REMEDY_BY_STAGE: dict[Stage | None, str] = {
     "smoke": "Follow the reference step by step: arguments, strides, order of operations and results.",
