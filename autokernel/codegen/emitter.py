@@ -1,6 +1,7 @@
 """Turns expressions into statements, each in the outermost loop that it can stand in."""
 
 import itertools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -34,7 +35,7 @@ def pointer_names(tensors: Sequence[Tensor]) -> dict[Tensor, str]:
     """Identifiers for a kernel's buffers. A state_dict key is not always one."""
     return {
         tensor: tensor.name
-        if tensor.name[:1] in "txw" and tensor.name[1:].isdecimal()
+        if tensor.role != "weight" or re.fullmatch(r"w\d+", tensor.name)
         else f"weight{position}"
         for position, tensor in enumerate(tensors)
     }

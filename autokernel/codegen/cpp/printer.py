@@ -47,7 +47,7 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
         writes = [kernel.target]
         if isinstance(kernel, Contraction):
             floats = _scratch_floats(kernel, plans[kernel.target])
-            writes.append(Tensor(f"t{position}000", (floats,), (1,)))
+            writes.append(Tensor(f"sums{position}", (floats,), (1,)))
             buffers[writes[1].name] = buffer_text(writes[1], per_thread=True)
         emitter = CppEmitter(pointer_names([*reads(kernel), *writes]))
         for slot, (tensor, pointer) in enumerate(emitter.pointers.items()):

@@ -42,7 +42,9 @@ def lower(path: Path) -> Lowered:
             results = torch.func.functional_call(
                 model, state, tuple(fake for fake, _ in inputs), tie_weights=False
             )
-    except RuntimeError as error:
+    except UnsupportedError:
+        raise
+    except Exception as error:  # data-dependent code, or a form of an operator that no rule foresees
         raise UnsupportedError(f"the generator cannot trace the problem: {str(error)[:200]}") from error
     several = isinstance(results, tuple) and len(results) > 1
     outputs = tracer.outputs(results if several else [results])
@@ -99,6 +101,10 @@ class _Tracer(TorchDispatchMode):
             name = name.removesuffix("_")
         elif {*map(_storage, _tensors(results))} <= {*map(_storage, _tensors(args))} or "empty" in name:
             return results
+        if not any(result.numel() for result in _tensors(results)) and _tensors(results):
+            return results
+        if name == "cat":
+            args = ([part for part in args[0] if part.numel()], *args[1:])
         if name in RULES:
             self._apply_rule(name, _tensors(results), args, kwargs)
         else:
