@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -25,6 +26,15 @@ def get_inputs():
 """
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Thousands of tiny operations wait for a thread pool on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def reference(folder, body, inputs, extra="", stored=None):
     (folder / "reference.py").write_text(REFERENCE.format(body=body, inputs=inputs, extra=extra))
     return Reference(Problem(folder=folder, file="reference.py", inputs=stored))
@@ -40,10 +50,10 @@ def faults(reference, candidate):
 
 
 def chained_matmul(a, b):
-    total = torch.zeros(a.shape[0], b.shape[1])
-    for column, row in zip(a.double().T[:, :, None], b.double(), strict=True):
-        total = torch.addcmul(total, column, row).float()
-    return total
+    total = np.zeros((a.shape[0], b.shape[1]), np.float32)
+    for column, row in zip(a.double().numpy().T[:, :, None], b.double().numpy(), strict=True):
+        total = (total + column * row).astype(np.float32)
+    return torch.from_numpy(total)
 
 
 def chained_mean(x):
@@ -153,6 +163,11 @@ def test_a_mask_that_hid_nothing_cannot_be_ignored(tmp_path):
     masked = reference(tmp_path, "x[0] * x[1]", "torch.rand(4, 9), torch.ones(4, 9, dtype=torch.bool)")
     assert faults(masked, lambda x, mask: x * mask) == {}
     assert faults(masked, lambda x, mask: x) != {}
+
+
+def test_a_view_that_the_reference_misreads_is_skipped(tmp_path):
+    assumes_strides = reference(tmp_path, "x[0].as_strided((4, 9), (9, 1)) * 2", "torch.rand(4, 9)")
+    assert faults(assumes_strides, lambda x: x * 2) == {}
 
 
 def test_cases_outside_the_reference_s_domain_are_skipped_or_made_positive(tmp_path):

@@ -15,7 +15,7 @@ from autokernel.core.errors import SetupError
 from autokernel.core.problem import Problem, StoredTensor
 from autokernel.harness import draws
 from autokernel.harness.cases import EXAMPLE, Axes, Case, plan
-from autokernel.harness.compare import Expectation, compare, same_bits
+from autokernel.harness.compare import Expectation, compare, leaves, same_bits
 from autokernel.harness.draws import Example
 from autokernel.harness.memory import shares_memory, tensors_in
 from autokernel.harness.precision import Float64Mode, widened
@@ -94,7 +94,14 @@ class Reference:
     def _attempt(self, case: Case) -> Trial | None:
         title, inputs = self._draw(case)
         try:
-            trial = self._solve(title, inputs)
+            if case.layout_shift is None:
+                trial = self._solve(title, inputs)
+            else:
+                # Some ATen kernels assume strides without checking, so the usual layout gives the answer.
+                _, usual = self._draw(replace(case, layout_shift=None))
+                trial = replace(self._solve(title, usual), inputs=inputs)
+                if trial.expectation.mismatch(leaves(self._file.run(self._model, copy.deepcopy(inputs)))):
+                    return None
         except SetupError:
             return None
         return None if trial.has_nan and not self.example.has_nan else trial
