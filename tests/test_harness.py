@@ -38,7 +38,7 @@ def test_a_correct_candidate_is_timed(harness):
 
 def test_evidence_counts_a_program_s_steps_but_not_its_preparation(harness, tmp_path):
     (tmp_path / "static.py").write_text(edited(PROBLEM.path.read_text(), "DYNAMIC_DIMS", "UNUSED"))
-    evaluation = harness.evaluate(Problem(folder=tmp_path, file="static.py", working_set_bytes=1000), PROGRAM)
+    evaluation = harness.evaluate(Problem(folder=tmp_path, file="static.py"), PROGRAM)
     assert evaluation.accepted, evaluation.reason
     assert (evaluation.evidence.launches, evaluation.evidence.prepared_bytes) == (2, 24 * 4)
     assert evaluation.evidence.vector_bits >= 128
@@ -113,7 +113,7 @@ def test_triton_is_interpreted_untimed_and_compiled_for_a_target(monkeypatch):
 @pytest.mark.parametrize(
     ("weights", "working_set", "copies"),
     [
-        (0, 10**9, 1),
+        (0, 10**9, 8),
         (10**6, 0, 1),
         (10**6, 10**7, 10),
         (10**3, 10**9, 64),

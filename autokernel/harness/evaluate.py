@@ -81,7 +81,7 @@ class Harness:
         if evidence.backend == "triton" and not on_gpu:
             reason += "; untimed, because it ran in Triton's interpreter"
         else:
-            timing = examination.time(problem.working_set_bytes)
+            timing = examination.time(problem)
         examination.unload()
         return Evaluation(stage=None, reason=reason, timing=timing, evidence=evidence)
 

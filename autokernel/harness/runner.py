@@ -6,6 +6,7 @@ import gc
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -69,8 +70,9 @@ class Runner:
             raise NameError("the file does not define ModelNew")
         if "triton" in sys.modules and not on_gpu:
             triton.do_without_gpu()
-        self._model = self._new_candidate()
-        self._state = self._states[False]
+        self._model = self._module.ModelNew(*self._file.init_inputs()).to(self._device)
+        self._model.eval()
+        self.use_weights(False)
 
     def unload(self) -> None:
         del sys.modules[self._module.__name__], self._module, self._model
@@ -140,29 +142,29 @@ class Runner:
         with triton.compile_only(target):
             self._model(*inputs)
 
-    def time(self, inputs: list[Any], working_set_bytes: int) -> tuple[Timing, Leaves]:
+    def time(self, inputs: list[Any], is_region: bool, working_set_bytes: int) -> tuple[Timing, Leaves]:
         """The race, and what the timed candidate gives afterwards."""
         self._inputs, self._earlier = [], []
         self.use_weights(False)
-        weight_bytes = sum(weight.nbytes for weight in tensors_in(self._state))
-        copies = pairing.copies_needed(weight_bytes, working_set_bytes)
-        candidates = [self._model, *(self._new_candidate() for _ in range(copies - 1))]
+        inputs, copies = self._on_device(inputs), 1
+        candidate: Callable[..., Any] = self._model
+        if is_region:
+            copies = pairing.copies_needed(sum(w.nbytes for w in tensors_in(self._state)), working_set_bytes)
+            results = len(leaves(self._model(*inputs)))
+            candidate = pairing.joined(
+                self._module.ModelNew, self._model.state_dict(), copies, len(inputs), results
+            )
         references = [self._file.build().to(self._device) for _ in range(copies)]
         for model in references:
             model.load_state_dict(self._state)
-        candidate = pairing.Rotation(candidates, self._on_device(inputs), self._device)
         torch.set_num_threads(self._threads)
-        timing = pairing.race(pairing.Rotation(references, self._on_device(inputs), self._device), candidate)
+        timing = pairing.race(
+            pairing.in_turn(references), candidate, inputs, copies, self._device.type == "cuda"
+        )
         if torch.get_num_threads() != self._threads:
             raise RuntimeError("it changes the number of threads, which would slow the rest of the model")
-        outputs = leaves(self._model(*self._on_device(inputs)))
+        outputs = leaves(candidate(*inputs))
         return timing, {name: _sendable(value) for name, value in outputs.items()}
-
-    def _new_candidate(self) -> torch.nn.Module:
-        model = self._module.ModelNew(*self._file.init_inputs()).to(self._device)
-        model.eval()
-        model.load_state_dict(self._states[False])
-        return model
 
     def _on_device(self, inputs: list[Any]) -> list[Any]:
         return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), copy.deepcopy(inputs))

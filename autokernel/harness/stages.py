@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from autokernel.core.evaluation import Evidence, Stage, Timing
+from autokernel.core.problem import Problem
 from autokernel.harness.cases import Case
 from autokernel.harness.compare import Leaves, same_bits
 from autokernel.harness.reference import Reference, Trial
@@ -71,10 +72,16 @@ class Examination:
                 self._ask("use_weights", new_weights, seconds=self._patience_s)
             self._check_case(case, trial)
 
-    def time(self, working_set_bytes: int) -> Timing:
+    def time(self, problem: Problem) -> Timing:
         example = self._reference.example
         self._stage, self._doing = "determinism", "timing"
-        timing, outputs = self._ask("time", example.inputs, working_set_bytes, seconds=self._time_limit_s)
+        timing, outputs = self._ask(
+            "time",
+            example.inputs,
+            problem.inputs is not None,
+            problem.working_set_bytes,
+            seconds=self._time_limit_s,
+        )
         if fault := example.expectation.mismatch(outputs):
             raise self._rejection(f"after many calls, {fault}")
         return timing

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import itertools
 import os
 import threading
 import types
@@ -15,12 +16,12 @@ from torch.nn.modules import module as global_hooks
 from torch.utils._pytree import tree_leaves
 
 from .fingerprint import call_signature
+from .hooks import Hooks, HookWatch
 from .importable import make_importable
 from .kernel_set import GraphFunction, KernelSet
 from .miss import Miss
 
 DynamoBackend = Callable[[torch.fx.GraphModule, list[Any]], GraphFunction]
-Hooks = list[tuple[int, int]]  # a submodule's place in the model, and the hook's id
 
 _first_call = threading.RLock()
 
@@ -34,7 +35,7 @@ def install(model: torch.nn.Module, kernels: KernelSet) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"apply() needs a torch.nn.Module, not a {type(model).__name__}")
     if not isinstance(model.forward, Gate):
-        model.forward = Gate(model, model.forward, kernels, _hooks(_submodules(model)))
+        model.forward = Gate(model, model.forward, kernels, HookWatch(model).hooks())
 
 
 class Gate:
@@ -46,6 +47,7 @@ class Gate:
         # Hooks that the model came with, such as weight_norm's, are traced with it.
         self._own_hooks = own_hooks
         self._hooked_places = tuple(place for place, _ in own_hooks)
+        self._hook_watch: HookWatch | None = None  # made later: a deep copy's model is not whole yet
         self._parameters = inspect.signature(forward)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -85,8 +87,8 @@ class Gate:
         return call_signature(args, kwargs)
 
     def _refusal(self, signature: str, inputs: Any) -> Miss | None:
-        submodules = _submodules(self.model)
-        if torch.is_grad_enabled() and _needs_gradients([self.model, *submodules], inputs):
+        self._hook_watch = self._hook_watch or HookWatch(self.model)
+        if torch.is_grad_enabled() and _needs_gradients(self.model, inputs):
             return Miss("gradients", "gradients are on; call the model under torch.no_grad()")
         if _is_transformed():
             return Miss("transform", "the model is being traced, exported or transformed")
@@ -95,7 +97,7 @@ class Gate:
         if (
             global_hooks._global_forward_hooks
             or global_hooks._global_forward_pre_hooks
-            or _hooks(submodules) != self._own_hooks
+            or self._hook_watch.hooks() != self._own_hooks
         ):
             return Miss("hooks", "forward hooks were added or removed")
         return self.kernels.refusal(signature)
@@ -151,25 +153,6 @@ def _is_transformed() -> bool:
     )
 
 
-def _submodules(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """Several times faster than `model.modules()`, and this runs on every call."""
-    modules = [model]
-    for module in modules:
-        if module._modules:
-            modules += [child for child in module._modules.values() if child is not None]
-    return modules[1:]
-
-
-def _needs_gradients(modules: list[torch.nn.Module], inputs: Any) -> bool:
-    values = [parameter for module in modules for parameter in module._parameters.values()]
-    return any(getattr(value, "requires_grad", False) for value in values + tree_leaves(inputs))
-
-
-def _hooks(submodules: list[torch.nn.Module]) -> Hooks:
-    """The entry module's own hooks do not count: they run outside its `forward`, as they always did."""
-    return [
-        (place, hook)
-        for place, module in enumerate(submodules)
-        if module._forward_pre_hooks or module._forward_hooks
-        for hook in (*module._forward_pre_hooks, *module._forward_hooks)
-    ]
+def _needs_gradients(model: torch.nn.Module, inputs: Any) -> bool:
+    values = itertools.chain(model.parameters(), tree_leaves(inputs))
+    return any(getattr(value, "requires_grad", False) for value in values)

@@ -12,6 +12,7 @@ VECTOR_WIDTHS = (4, 8, 16)  # NEON, AVX2, AVX-512: buffers are sized to fit them
 _FMA_LATENCY, _FMA_PORTS, _LOAD_PORTS = 4, 2, 2
 _TILES_OFFERED = 6
 _MAX_TILE_ROWS, _MAX_TILE_VECTORS = 12, 8
+_FEW_ROWS = 32
 _PASS_FLOATS = 64 * 1024  # of left rows per pass, so that they stay in a small L2 cache
 
 
@@ -60,7 +61,11 @@ def contraction_knobs(kernel: Contraction, prefix: str) -> list[Knob]:
             knob("block_panels", "memory", [16, 8, 32, 4]),
         ]
     else:
-        depths = [min(depth, limit) for limit in (512, 256, 1024, 128, 4096)]
+        # Few rows are bound by the weights: read those in order, in pieces that stay in L1.
+        streaming = rows <= _FEW_ROWS
+        depths = [
+            min(depth, limit) for limit in ((128, 256, 64, 512) if streaming else (512, 256, 1024, 128))
+        ]
         fitting_rows = _PASS_FLOATS // _even_block(depth, depths[0], 1)
         knobs += [
             knob("block_depth", "memory", depths),
@@ -69,7 +74,7 @@ def contraction_knobs(kernel: Contraction, prefix: str) -> list[Knob]:
                 "memory",
                 [min(rows, limit) for limit in (min(fitting_rows, 192), 64, 128, 32, 256)],
             ),
-            knob("block_panels", "memory", [8, 4, 16, 2, 1]),
+            knob("block_panels", "memory", [1, 2, 4, 8] if streaming else [8, 16, 4, 2]),
             knob("prefetch", "memory", ["on", "off"]),
         ]
     return [*knobs, knob("sharing", "threading", ["even", "dynamic", "serial"])]

@@ -110,6 +110,33 @@ def _power(_: Builder, result: torch.Tensor, base: Any, exponent: Any) -> Defini
     return define
 
 
+@rule("_native_batch_norm_legit_no_training")
+def _batch_norm(
+    builder: Builder,
+    _: torch.Tensor,
+    source: Operand,
+    weight: Operand | None,
+    bias: Operand | None,
+    mean: Operand,
+    variance: Operand,
+    _momentum: float,
+    epsilon: float,
+) -> Definition:
+    def define_scale(channel: Point) -> Expr:
+        return apply(
+            "div", weight(channel) if weight else 1, apply("sqrt", apply("add", variance(channel), epsilon))
+        )
+
+    scale = builder.map(define_scale, mean.shape)
+
+    def define(point: Point) -> Expr:
+        channel = point[1:2]
+        scaled = apply("mul", apply("sub", source(point), mean(channel)), scale(channel))
+        return apply("add", scaled, bias(channel)) if bias else scaled
+
+    return define
+
+
 @rule("where")
 def _where(_: Builder, result: torch.Tensor, condition: Operand, chosen: Any, otherwise: Any) -> Definition:
     kind = KINDS[result.dtype]

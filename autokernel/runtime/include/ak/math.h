@@ -57,13 +57,12 @@ AK_INLINE Vec tanh(Vec x) {
 }
 
 AK_INLINE Vec erf(Vec x) {
-  const Vec a = abs(x);
-  const Vec near_zero = a * polynomial(x * x, 1.12837911f, -0.37612626f, 0.112836003f, -0.0268544443f,
-                                       0.00518953521f, -0.000802084105f, 7.8891193e-05f);
-  const Vec t = (a > 4.f ? splat(4.f) : a) - 1.f;  // past 4, erf rounds to 1
-  const Vec log_erfc = polynomial(t, -1.84960556f, -2.63896608f, -0.843127549f, -0.041458644f, 0.00981068239f,
-                                  -0.0017605155f, 0.000166681013f);
-  return with_sign_of(a < 1.f ? near_zero : 1.f - exp(log_erfc), x);
+  const Vec a = abs(x), s = x * x;
+  const Vec above = polynomial(s, 1.12837911f, 0.19040218f, 0.0527481884f, 0.00376544474f, 0.000284880778f,
+                               2.05014271e-06f);
+  const Vec below = polynomial(s, 1.f, 0.502072275f, 0.11410737f, 0.0149688665f, 0.00116249756f, 3.80921956e-05f);
+  const Vec ratio = a * above / below;
+  return with_sign_of(((a > 3.92f) | (ratio > 1.f)) ? splat(1.f) : ratio, x);  // past 3.92, erf rounds to 1
 }
 
 AK_INLINE float abs(float x) { return __builtin_fabsf(x); }

@@ -22,8 +22,8 @@ AK_INLINE void matmul(const Step& step, Left left, const float* packed, float* s
   constexpr Index PANELS = ceil_div(Plan::columns, WIDTH), BLOCKS = ceil_div(Plan::rows, Plan::block_rows);
   constexpr Index PANEL_FLOATS = Plan::segments * Plan::depth * WIDTH;
   // The tiles of a block share the work of fetching the next piece of the packed matrix.
-  constexpr Index AHEAD_STRIDE = ceil_div(WIDTH * 4, ceil_div(least(Plan::block_rows, Plan::rows), ROWS));
-  constexpr int PREFETCHES = Plan::prefetch ? ceil_div(AHEAD_STRIDE, 64) : 0;
+  constexpr Index TILES = ceil_div(least(Plan::block_rows, Plan::rows), ROWS);
+  constexpr int AHEAD = Plan::prefetch ? ceil_div(WIDTH * 4, TILES) : 0;
 
   const auto multiply_block = [&](Index batch, Index top, Index bottom, Index first_panel, Index panels) {
     const float* group = packed + (batch * PANELS + first_panel) * PANEL_FLOATS;
@@ -34,20 +34,22 @@ AK_INLINE void matmul(const Step& step, Left left, const float* packed, float* s
         const float* next_pass = group + (last_pass ? panels * PANEL_FLOATS : (done + depth) * WIDTH);
         for (Index panel = 0; panel < panels; ++panel) {
           const float* piece = group + panel * PANEL_FLOATS + done * WIDTH;
-          Ahead ahead{(const char*)(panel + 1 < panels ? piece + PANEL_FLOATS : next_pass), AHEAD_STRIDE};
-          for (Index row = top; row < bottom; row += ROWS, ahead.address += depth * AHEAD_STRIDE) {
+          const char* ahead = (const char*)(panel + 1 < panels ? piece + PANEL_FLOATS : next_pass);
+          for (Index row = top; row < bottom; row += ROWS, ahead += depth * AHEAD) {
             const auto rows = [=](int r) AK_LAMBDA { return left(batch, row + r, segment) + k; };
             float* target = sums + (row - top) * SUMS_STRIDE + panel * WIDTH;
             if (LAST_ROWS == 0 || row + ROWS <= bottom)
-              tile<ROWS, VECTORS, PREFETCHES>(rows, piece, depth, target, SUMS_STRIDE, done > 0, ahead);
+              tile<ROWS, VECTORS, AHEAD>(rows, piece, depth, target, SUMS_STRIDE, done > 0, ahead);
             else if constexpr (LAST_ROWS > 0)
-              tile<LAST_ROWS, VECTORS, PREFETCHES>(rows, piece, depth, target, SUMS_STRIDE, done > 0, ahead);
+              tile<LAST_ROWS, VECTORS, AHEAD>(rows, piece, depth, target, SUMS_STRIDE, done > 0, ahead);
           }
         }
       }
   };
 
-  share<Plan::sharing>(step, Plan::batches * BLOCKS * PANELS, Plan::block_panels, [&](Index unit, Index end) {
+  constexpr Index UNITS = Plan::batches * BLOCKS * PANELS;
+  const Index grain = least(Plan::block_panels, ceil_div(UNITS, 8 * step.threads));
+  share<Plan::sharing>(step, UNITS, grain, [&](Index unit, Index end) {
     while (unit < end) {
       const Index batch = unit / (BLOCKS * PANELS), first_panel = unit % PANELS;
       const Index top = unit / PANELS % BLOCKS * Plan::block_rows, bottom = least(top + Plan::block_rows, Plan::rows);

@@ -3,6 +3,7 @@
 #include <stdint.h>
 
 #define AK_INLINE inline __attribute__((always_inline))
+#define AK_LAMBDA __attribute__((always_inline))  // after a lambda's parameters
 #define AK_STEP(name) extern "C" void name(const ak::Step& step)
 
 namespace ak {

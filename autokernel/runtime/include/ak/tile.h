@@ -23,39 +23,54 @@ AK_INLINE void pack(const Step& step, float* packed, Index batches, Index depth,
   });
 }
 
-// Memory to fetch while a tile computes: `stride` bytes further for each step along the depth.
-struct Ahead {
-  const char* address = nullptr;
-  Index stride = 0;
-};
+constexpr int TILE_UNROLL = 4;
+
+// Spelled out on x86, where GCC otherwise reloads operands and spills a tile that fills the register file.
+AK_INLINE Vec add_product(Vec total, Vec a, Vec b) {
+#if defined(__FMA__) && !defined(AK_LANES)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+  return total;
+#else
+  return total + a * b;
+#endif
+}
 
 // sums[ROWS][VECTORS * W] (+)= rows x panel. left(r) points to `depth` consecutive floats of row r; the rows
-// of `sums` are `sums_stride` floats apart. PREFETCHES cache lines are requested per step along the depth.
-template <int ROWS, int VECTORS, int PREFETCHES = 0, class Left>
+// of `sums` are `sums_stride` floats apart. Meanwhile it fetches AHEAD bytes from `ahead` per step of depth.
+template <int ROWS, int VECTORS, int AHEAD = 0, class Left>
 __attribute__((noinline)) void tile(Left left, const float* panel, Index depth, float* sums, Index sums_stride,
-                                    bool accumulate, Ahead ahead = {}) {
-  const float* rows[ROWS];
+                                    bool accumulate, const char* ahead = nullptr) {
+  const float* column = left(0);
+  Index offsets[ROWS];
   Vec totals[ROWS][VECTORS];
 #pragma GCC unroll 16
   for (int r = 0; r < ROWS; ++r) {
-    rows[r] = left(r);
+    offsets[r] = left(r) - column;
 #pragma GCC unroll 16
     for (int v = 0; v < VECTORS; ++v) totals[r][v] = Vec{};
   }
-#pragma GCC unroll 2
-  for (Index k = 0; k < depth; ++k, panel += VECTORS * W, ahead.address += ahead.stride) {
-#pragma GCC unroll 16
-    for (int line = 0; line < PREFETCHES; ++line) __builtin_prefetch(ahead.address + 64 * line, 0, 2);
+  const auto multiply = [&](int k) AK_LAMBDA {
     Vec right[VECTORS];
 #pragma GCC unroll 16
-    for (int v = 0; v < VECTORS; ++v) right[v] = load(panel + v * W);
+    for (int v = 0; v < VECTORS; ++v) right[v] = load(panel + (k * VECTORS + v) * W);
 #pragma GCC unroll 16
     for (int r = 0; r < ROWS; ++r) {
-      const Vec broadcast = splat(rows[r][k]);
+      const Vec broadcast = splat(column[offsets[r] + k]);
 #pragma GCC unroll 16
-      for (int v = 0; v < VECTORS; ++v) totals[r][v] += broadcast * right[v];
+      for (int v = 0; v < VECTORS; ++v) totals[r][v] = add_product(totals[r][v], broadcast, right[v]);
     }
+  };
+#pragma GCC unroll 1
+  for (Index rounds = depth / TILE_UNROLL; rounds > 0; --rounds) {
+    asm("" : "+r"(column));  // or GCC rebuilds each row's address inside the loop
+#pragma GCC unroll 64
+    for (int line = 0; line < TILE_UNROLL * AHEAD; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+#pragma GCC unroll 16
+    for (int k = 0; k < TILE_UNROLL; ++k) multiply(k);
+    column += TILE_UNROLL, panel += TILE_UNROLL * VECTORS * W, ahead += TILE_UNROLL * AHEAD;
   }
+#pragma GCC unroll 1
+  for (Index k = 0; k < depth % TILE_UNROLL; ++k, ++column, panel += VECTORS * W) multiply(0);
 #pragma GCC unroll 16
   for (int r = 0; r < ROWS; ++r)
 #pragma GCC unroll 16

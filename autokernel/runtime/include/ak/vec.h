@@ -88,6 +88,3 @@ AK_INLINE void for_vectors(Index begin, Index end, Body body) {
 }
 
 }  // namespace ak
-
-// Put after a lambda's parameters: the lambda is inlined even where it has two callers.
-#define AK_LAMBDA __attribute__((always_inline))
