@@ -35,6 +35,7 @@ def profile(*hotspots, hardware=HARDWARE, identity=None):
         identity=identity or ModelIdentity(sources={}, weights=""),
         hardware=hardware,
         ceilings=Ceilings(flops_per_s=1e11, memory_bytes_per_s=1e10, cache_bytes_per_s=1e11),
+        signature="()",
         dtype="float32",
         eager_ms=30,
         graphs=(),

@@ -69,9 +69,14 @@ def kernel_files(model_path, result="out"):
     return {f"graph_{name}.py": _GRAPH_FILE.format(code=code, result=result) for name, code in graphs.items()}
 
 
+def signatures_of(model_path):
+    return [call_signature(ModelFile(model_path).inputs(), {})]
+
+
 def whole_folder(model_path, kernels=None, hardware=HARDWARE, plain_graphs=()):
-    signatures = [call_signature(ModelFile(model_path).inputs(), {})]
-    return folder_files(model_path, kernels or kernel_files(model_path), hardware, signatures, plain_graphs)
+    return folder_files(
+        model_path, kernels or kernel_files(model_path), hardware, signatures_of(model_path), plain_graphs
+    )
 
 
 def write_model(folder, source=MODEL, name="model.py"):

@@ -79,7 +79,8 @@ int main(int, char** argv) {
   void* buffers[32];
   Index sizes[32], ticket = 0;
   int count = 0, failed = 0;
-  for (; fread(&sizes[count], 8, 1, stdin); ++count) fread(buffers[count] = malloc(sizes[count]), 1, sizes[count], stdin);
+  for (; fread(&sizes[count], 8, 1, stdin); ++count)
+    fread(buffers[count] = malloc(sizes[count]), 1, sizes[count], stdin);
   ((void (*)(const Step&))dlsym(RTLD_DEFAULT, argv[1]))({buffers, nullptr, 0, 1, &ticket, &failed});
   for (int i = 0; i < count; ++i) fwrite(buffers[i], 1, sizes[i], stdout);
 }

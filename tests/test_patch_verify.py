@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 import torch
-from patch_fixtures import HARDWARE, MODEL, kernel_files, whole_folder, write_model
+from patch_fixtures import HARDWARE, MODEL, kernel_files, signatures_of, whole_folder, write_model
 
 from autokernel.core.errors import SetupError
 from autokernel.core.progress import Progress
@@ -75,7 +75,7 @@ def test_kernels_are_judged_against_real_baselines_away_from_the_users_folder(tm
     path = write_model(tmp_path / "user", WITH_NEIGHBOURS)
     (plain, _), *kernels = kernel_files(path).items()
     before = sorted(tmp_path.rglob("*"))
-    verdict, files = judge_kernels(path, dict(kernels), HARDWARE, Progress())
+    verdict, files = judge_kernels(path, dict(kernels), HARDWARE, signatures_of(path), Progress())
     assert verdict.accepted, verdict.reason
     assert verdict.race.skipped == {}
     assert verdict.race.samples_ms.keys() == {"patched", "eager", *baselines.BASELINES}

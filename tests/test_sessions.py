@@ -81,7 +81,7 @@ class World:
         self.work("assemble")
         return {"kernels/a.py": elites["[bold]a"][0].source + "\n"}
 
-    def judge_kernels(self, path, kernel_files, hardware, progress):
+    def judge_kernels(self, path, kernel_files, hardware, signatures, progress):
         self.work("race")
         return self.verdict, {"__init__.py": "# the patch\n", **kernel_files}
 

@@ -105,7 +105,7 @@ def _copies_in_order(kernel: Map) -> bool:
 
 
 def _uses(kernel: Kernel, tensor: Tensor) -> list[tuple[int, bool]]:
-    """For each load of `tensor`: how often it runs once hoisted out of its loops, and if it is in a branch."""
+    """For each load of `tensor`: how often it runs after hoisting, and whether it is in a branch."""
     uses: list[tuple[int, bool]] = []
     seen: set[object] = set()
 

@@ -7,7 +7,7 @@ from autokernel.core.record import Record
 
 
 class StoredTensor(Record):
-    """A real tensor: the contiguous entry "tensor" of the safetensors file `file`, to be laid out as `spec`."""
+    """A real tensor: the entry "tensor" of the safetensors file `file`, to be laid out as `spec`."""
 
     file: str  # relative to the problem's folder; named by content
     spec: TensorSpec

@@ -62,6 +62,7 @@ class Profile(Record):
     hardware: Hardware
     ceilings: Ceilings
     dtype: str
+    signature: str  # of the inputs that were captured, as a patch's gate spells it
     eager_ms: float
     graphs: tuple[Graph, ...]
     hotspots: tuple[Hotspot, ...]  # the largest possible gain first

@@ -1,20 +1,30 @@
 """Evaluations on this machine, one at a time."""
 
-from contextlib import ExitStack
-
+from autokernel.core.errors import SetupError
 from autokernel.core.evaluation import Evaluation
 from autokernel.core.problem import Problem
-from autokernel.harness.evaluate import Harness
+from autokernel.sandbox.worker import Worker, WorkerError, environment_without_secrets
+
+_LIMIT_S = 3600  # the harness bounds a candidate's steps; this bounds a reference that hangs
 
 
 class LocalExecutor:
+    """The harness has a process of its own, so the references' memory is free again for the final race."""
+
     def __init__(self, target: str | None) -> None:
-        self._resources = ExitStack()
-        self._harness = self._resources.enter_context(Harness(target))
+        self._target = target
+        self._worker: Worker | None = None
 
     def evaluate(self, problem: Problem, source: str) -> Evaluation:
-        return self._harness.evaluate(problem, source)
+        try:
+            if self._worker is None or not self._worker.alive:
+                self._worker = Worker(
+                    "autokernel.executor.host:HarnessHost", env=environment_without_secrets()
+                )
+            return self._worker.call("evaluate", problem, source, self._target, timeout_s=_LIMIT_S)
+        except WorkerError as error:
+            raise SetupError(f"The harness failed on {problem.file}: {error}") from error
 
     def close(self) -> None:
-        self._resources.close()
-        del self._harness  # its reference outputs would crowd the final race
+        if self._worker is not None:
+            self._worker.close()

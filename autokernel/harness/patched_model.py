@@ -8,20 +8,16 @@ from autokernel.capture.model_file import ModelFile
 from autokernel.core.errors import SetupError
 from autokernel.core.evaluation import RaceResult
 from autokernel.harness.baselines import BASELINES, compile_baseline
-from autokernel.harness.model_check import ModelCheck, draw_inputs, without_patch
+from autokernel.harness.model_check import ModelCheck, without_patch
 from autokernel.harness.race import EAGER, PATCHED, race_models, summarise
-from autokernel.runtime.fingerprint import call_signature
 
 _RACE_S = 8
 _ROUNDS = 15
-_PATIENCE_S = 60
+_PATIENCE_S = 40
 
 
 class PatchedModel:
     """Call `load`, `check`, `add_baseline` for each of `baseline_names`, then `race`."""
-
-    def signatures(self, unpatched_path: Path) -> list[str]:
-        return [call_signature(draw_inputs(ModelFile(unpatched_path))[0], {})]
 
     def load(self, path: Path) -> None:
         file = ModelFile(path)

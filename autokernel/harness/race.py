@@ -17,6 +17,7 @@ PATCHED = "patched"
 
 _TURN_S = 0.03
 _FEWEST_ROUNDS = 7
+_LONG_CALL_S = 0.2  # refilling the caches is lost in a call this long
 
 
 def race_models(
@@ -33,9 +34,12 @@ def race_models(
         start = time.perf_counter()
         for contender in contenders.values():
             contender()
-        round_s = 2 * (time.perf_counter() - start)  # a turn is at least a warming call and a timed one
-        rounds = max(_FEWEST_ROUNDS, min(rounds, int(patience_s / round_s)))
-        return interleave(contenders, seconds=seconds, min_rounds=rounds, turn_s=_TURN_S, warm_turns=True)
+        calls_s = time.perf_counter() - start
+        warm_turns = calls_s / len(contenders) < _LONG_CALL_S
+        rounds = max(_FEWEST_ROUNDS, min(rounds, int(patience_s / (calls_s * (1 + warm_turns)))))
+        return interleave(
+            contenders, seconds=seconds, min_rounds=rounds, turn_s=_TURN_S, warm_turns=warm_turns
+        )
 
 
 def summarise(samples_ms: Mapping[str, Sequence[float]], skipped: Mapping[str, str]) -> RaceResult:

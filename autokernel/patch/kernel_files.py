@@ -3,17 +3,26 @@
 import ast
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from autokernel.core.graph import Occurrence
 from autokernel.core.profile import Profile
 from autokernel.patch.plan import graph_module
 
-Selection = Mapping[str, str]  # hotspot id -> the candidate's source
+
+class Selection(NamedTuple):
+    sources: Mapping[str, str]  # of the chosen candidates, by hotspot id
+    inductor: bool = False  # whether the rest goes through Inductor rather than ATen
+
+    def choosing(self, hotspot: str, source: str | None) -> "Selection":
+        """None leaves the hotspot to PyTorch."""
+        others = {name: chosen for name, chosen in self.sources.items() if name != hotspot}
+        return self._replace(sources=others if source is None else others | {hotspot: source})
 
 
 def kernel_files(profile: Profile, selection: Selection) -> dict[str, str]:
     """Where chosen regions overlap, the larger one runs."""
-    chosen = [hotspot for hotspot in profile.hotspots if hotspot.id in selection]
+    chosen = [hotspot for hotspot in profile.hotspots if hotspot.id in selection.sources]
     files: dict[str, str] = {}
     kernels: dict[Occurrence, str] = {}
     taken: set[tuple[str, str]] = set()
@@ -24,14 +33,14 @@ def kernel_files(profile: Profile, selection: Selection) -> dict[str, str]:
             if taken.isdisjoint(members):
                 taken |= members
                 kernels[occurrence] = module
-                files[f"kernels/{module}.py"] = _relocated(selection[hotspot.id])
+                files[f"kernels/{module}.py"] = _relocated(selection.sources[hotspot.id])
     for graph in profile.graphs:
         if own := {
             occurrence: module
             for occurrence, module in kernels.items()
             if occurrence.graph == graph.fingerprint
         }:
-            files[f"graph_{graph.fingerprint}.py"] = graph_module(graph, own)
+            files[f"graph_{graph.fingerprint}.py"] = graph_module(graph, own, selection.inductor)
             files["kernels/__init__.py"] = ""
     return files
 

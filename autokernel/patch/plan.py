@@ -17,12 +17,20 @@ class _Function:
     statements: list[Statement]
     writes: list[str]
 
+    @property
+    def can_fuse(self) -> bool:
+        """Whether Inductor has something to gain, and no random draw or write to an input to change."""
+        kinds = [statement.kind for statement in self.statements]
+        return kinds.count("compute") > 1 and "effect" not in kinds
 
-def graph_module(graph: Graph, kernels: Mapping[Occurrence, str]) -> str:
-    """The text of graph_<fingerprint>.py. `kernels` names a module for each replaced occurrence."""
+
+def graph_module(graph: Graph, kernels: Mapping[Occurrence, str], inductor: bool) -> str:
+    """The text of graph_<fingerprint>.py. `kernels` names a module for each replaced occurrence.
+
+    With `inductor`, what no kernel covers is compiled instead of run operator by operator.
+    """
     statements = _Statements(graph)
-    outputs = [name and statements.own_result(name) for name in graph.outputs]
-    results = list(dict.fromkeys(name for name in outputs if name))
+    results = list(dict.fromkeys(name for name in graph.outputs if name))
     units = _in_order(statements, kernels)
     groups = [
         list(group) for _, group in itertools.groupby(units, key=lambda unit: isinstance(unit, Occurrence))
@@ -52,6 +60,7 @@ def graph_module(graph: Graph, kernels: Mapping[Occurrence, str]) -> str:
         "graph.py",
         graph=graph,
         kernels=kernels,
+        inductor=inductor,
         modules=sorted(set(kernels.values())),
         prepare=prepare if prepare.writes else None,
         functions=[step for step in steps if isinstance(step, _Function)],
@@ -59,7 +68,6 @@ def graph_module(graph: Graph, kernels: Mapping[Occurrence, str]) -> str:
         inputs=[name for name in graph.arguments if name in needed and name not in graph.weights],
         weights=[name for name in graph.weights if name in needed],
         results=results,
-        outputs=outputs,
     )
 
 
@@ -76,15 +84,6 @@ class _Statements:
         return found.union(
             *(self.with_views(self.by_name[name].reads) for name in found if self.is_view(name))
         )
-
-    def own_result(self, name: str) -> str:
-        """A result that the caller may overwrite, which a prepared constant is not."""
-        sources = [self.by_name[source] for source in self.with_views([name]) if source in self.by_name]
-        if all(source.kind != "constant" for source in sources):
-            return name
-        copy = f"{name}_of_this_call"
-        self.by_name[copy] = Statement(name=copy, expression=f"{name}.clone()", reads=(name,), kind="view")
-        return copy
 
     def function(self, name: str, body: Sequence[Statement], needed: set[str]) -> _Function:
         own = {statement.name for statement in body}

@@ -13,11 +13,13 @@ from autokernel.patch.kernel_files import Selection, kernel_files, stands_alone
 from autokernel.pipeline.verify import Trials
 from autokernel.sandbox.worker import WorkerError
 
-_TRIALS_S = 30  # no new trial starts after this long
+_ASSEMBLY_S = 40  # no race of kernels starts after this long
 _RACE_S = 1.5
 _RUNNERS_UP = 2
 _DOUBT = 0.1  # how far a time in the model may differ from the time alone
 _SMALLEST_STAKE = 0.004  # of the model's time; a race cannot resolve less
+_INDUCTOR_SHARE = 0.03  # of eager's time, left uncovered
+_INDUCTOR_PIECES = 60  # uncovered regions; each may cost a compilation, here and at the patch's first call
 
 
 class Elite(NamedTuple):
@@ -40,36 +42,44 @@ def assemble(
     }
     usable = {name: found for name, found in usable.items() if found}
     hotspots = [hotspot for hotspot in profile.hotspots if hotspot.id in usable]
+    deadline = time.monotonic() + _ASSEMBLY_S
     with progress.step("Assembling the winners"), Trials(model_path, profile.hardware) as trials:
         first = [hotspot for hotspot in hotspots if hotspot.grain == "fine"] or hotspots
         selection = _correct_subset(trials, profile, [(h, usable[h.id][0].source) for h in first], progress)
-        deadline = time.monotonic() + _TRIALS_S
         changed: set[str] = set()
         for change in _changes(profile, usable):
             if time.monotonic() > deadline:
                 break
-            challenger = {name: source for name, source in selection.items() if name != change.hotspot.id}
-            if change.source is not None:
-                challenger[change.hotspot.id] = change.source
+            challenger = selection.choosing(change.hotspot.id, change.source)
             if change.hotspot.id not in changed and _is_better(trials, profile, challenger, selection):
                 selection = challenger
                 changed.add(change.hotspot.id)
+        compiled = selection._replace(inductor=True)
+        if _is_worth_compiling(profile, selection) and _is_better(trials, profile, compiled, selection):
+            selection = compiled
     return kernel_files(profile, selection)
 
 
 def _correct_subset(
     trials: Trials, profile: Profile, wanted: Sequence[tuple[Hotspot, str]], progress: Progress
 ) -> Selection:
-    everything = {hotspot.id: source for hotspot, source in wanted}
+    everything = Selection({hotspot.id: source for hotspot, source in wanted})
     if trials.check(kernel_files(profile, everything)) is None:
         return everything
-    selection: dict[str, str] = {}
+    selection = Selection({})
     for hotspot, source in wanted:
-        if fault := trials.check(kernel_files(profile, selection | {hotspot.id: source})):
+        if fault := trials.check(kernel_files(profile, selection.choosing(hotspot.id, source))):
             progress.note(f"Left {hotspot.name} to PyTorch. With its kernel in the whole model: {fault}")
         else:
-            selection[hotspot.id] = source
+            selection = selection.choosing(hotspot.id, source)
     return selection
+
+
+def _is_worth_compiling(profile: Profile, selection: Selection) -> bool:
+    covered = {name for h in profile.hotspots if h.id in selection.sources for name in (h.id, *h.parts)}
+    left = [hotspot for hotspot in profile.hotspots if hotspot.grain == "fine" and hotspot.id not in covered]
+    share, pieces = sum(hotspot.share for hotspot in left), sum(len(hotspot.occurrences) for hotspot in left)
+    return share >= _INDUCTOR_SHARE and pieces <= _INDUCTOR_PIECES
 
 
 def _changes(profile: Profile, elites: Mapping[str, Sequence[Elite]]) -> list[_Change]:

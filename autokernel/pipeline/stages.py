@@ -92,7 +92,11 @@ def _race(session: Session, progress: Progress) -> None:
     assert session.profile is not None and session.assembled is not None
     kernel_files = session.load_files(session.assembled.kernel_files)
     verdict, files = judge_kernels(
-        session.settings.model_path, kernel_files, session.profile.hardware, progress
+        session.settings.model_path,
+        kernel_files,
+        session.profile.hardware,
+        [session.profile.signature],
+        progress,
     )
     # A full disk must neither fail the kernels nor take a baseline out of their way.
     failures = " ".join([verdict.reason, *(verdict.race.skipped.values() if verdict.race else ())])

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,11 +22,9 @@ _BASELINE_LIMIT_S = 1200
 
 
 def judge_kernels(
-    model_path: Path, kernel_files: Files, hardware: Hardware, progress: Progress
+    model_path: Path, kernel_files: Files, hardware: Hardware, signatures: Sequence[str], progress: Progress
 ) -> tuple[ModelVerdict, dict[str, str]]:
     """The verdict on a patched copy of the model file, and the files of that patch's folder."""
-    with progress.step("Patching a copy of the model"), _start(_PATCHED_MODEL) as worker:
-        signatures = _load(worker, "signatures", model_path)
     files = folder_files(model_path, kernel_files, hardware, signatures)
     with tempfile.TemporaryDirectory(prefix="autokernel-patched-") as root:
         verdict, plain_graphs = _judge(write_patched_copy(model_path, files, Path(root)), progress)

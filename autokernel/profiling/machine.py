@@ -1,6 +1,7 @@
 """What this machine is, and the most that it can do."""
 
 import functools
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -55,7 +56,7 @@ def measure_ceilings() -> Ceilings:
         "cache": _loop("read_floats", data, cached, _CACHED_PASSES),
     }
     try:
-        best_s = {name: min(times) / 1e3 for name, times in interleave(loops, seconds=1).items()}
+        best_s = {name: min(times) / 1e3 for name, times in interleave(loops, seconds=0.5).items()}
     except BuildError as error:
         raise SetupError(f"cannot measure this machine's ceilings: {error}") from error
     return Ceilings(
@@ -63,6 +64,10 @@ def measure_ceilings() -> Ceilings:
         memory_bytes_per_s=data.nbytes / best_s["memory"],
         cache_bytes_per_s=threads * 4 * cached * _CACHED_PASSES / best_s["cache"],
     )
+
+
+def highest(measured: Sequence[Ceilings]) -> Ceilings:
+    return Ceilings(**{rate: max(getattr(each, rate) for each in measured) for rate in Ceilings.model_fields})
 
 
 def _loop(name: str, data: torch.Tensor, *sizes: int) -> Contender:

@@ -10,8 +10,9 @@ from autokernel.capture.identity import source_hashes, weights_hash
 from autokernel.capture.model_file import ModelFile
 from autokernel.core.profile import Hardware, ModelIdentity, Profile
 from autokernel.profiling.hotspots import rank_hotspots
-from autokernel.profiling.machine import describe_hardware, measure_ceilings
+from autokernel.profiling.machine import describe_hardware, highest, measure_ceilings
 from autokernel.profiling.measure import measure
+from autokernel.runtime.fingerprint import call_signature
 
 
 class Profiler:
@@ -33,6 +34,7 @@ class Profiler:
         return self._identity, describe_hardware(self._device)
 
     def capture(self) -> None:
+        self._ceilings = [measure_ceilings()]
         self._graphs: list[CapturedGraph] = []
         self._notes = [
             f"The model is on {self._device.type}, but kernels are generated and timed for CPU tensors only. "
@@ -42,13 +44,16 @@ class Profiler:
             self._graphs, self._notes = capture(self._file, self._model)
 
     def profile(self, folder: Path) -> Profile:
-        ceilings = measure_ceilings()
+        # Taken at three moments: a neighbour on a shared machine can halve every rate for seconds.
+        self._ceilings.append(measure_ceilings())
         times = measure(self._run_model, self._graphs)
+        ceilings = highest([*self._ceilings, measure_ceilings()])
         return Profile(
             identity=self._identity,
             hardware=describe_hardware(self._device),
             ceilings=ceilings,
             dtype=self._dtype,
+            signature=call_signature(self._file.inputs(), {}),
             eager_ms=times.model_ms,
             graphs=tuple(graph.record for graph in self._graphs),
             hotspots=tuple(rank_hotspots(self._graphs, times, ceilings, folder)),

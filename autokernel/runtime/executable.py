@@ -120,7 +120,7 @@ class _Binding:
 
 
 class _Watch:
-    """Notices changed weights. Writes through `.data` and to inference tensors leave no version: hence samples."""
+    """Notices changed weights. Samples catch writes that leave no version, as those through `.data`."""
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         self.aliases = [weight.detach() for weight in weights]

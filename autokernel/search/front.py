@@ -60,7 +60,8 @@ class Front:
 
     def why_done(self, pair: Pair) -> str | None:
         """Why this pair gets no more turns here, or None."""
-        if self.best and self.best.candidate_ms * ROOFLINE <= self.hotspot.floor_ms:
+        # A kernel well under its floor shows that the floor is wrong, not that nothing is left.
+        if self.best and ROOFLINE <= self.hotspot.floor_ms / self.best.candidate_ms <= 1 / ROOFLINE:
             return "at the roofline"
         if pair in self.closed:
             return self.closed[pair].reason
