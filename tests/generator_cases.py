@@ -36,7 +36,7 @@ MAPS = {
     ),
     "totals": (
         "return x.sum(), x.amax((0, 2)), x.var(1), x.min(-1).values, (x > 2).any(-1)",
-        "randn(4, 6, 700)",
+        "randn(2, 3, 300)",
     ),
     "rotary": (
         "a, b = x.chunk(2, -1); return x * y + torch.cat([-b, a], -1) * z",

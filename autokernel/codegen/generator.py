@@ -6,7 +6,7 @@ from typing import cast
 from autokernel.codegen.candidate import render
 from autokernel.codegen.cpp import printer as cpp_printer
 from autokernel.codegen.fusion import Recompute, fuse
-from autokernel.codegen.kernels import Contraction, reads
+from autokernel.codegen.kernels import Contraction, Kernel, reads
 from autokernel.codegen.lowering.trace import lower
 from autokernel.codegen.triton import printer as triton_printer
 from autokernel.core.evaluation import Backend
@@ -24,7 +24,7 @@ class Generator:
         # What feeds a reduction is best stored by a contraction's epilogue, if there is one.
         contracts = any(isinstance(kernel, Contraction) for kernel in self._lowered.kernels)
         levels = ("nothing", "cheap", "all") if contracts else ("cheap", "all", "nothing")
-        distinct = {}
+        distinct: dict[object, tuple[str, list[Kernel]]] = {}
         for level in levels:
             kernels = fuse(self._lowered, cast(Recompute, level))
             distinct.setdefault(tuple((k.target, *reads(k)) for k in kernels), (level, kernels))

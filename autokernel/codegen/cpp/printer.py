@@ -42,7 +42,8 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
         plans |= dict.fromkeys(
             [contraction.target, *contraction.packed], plan_for(contraction, prefix, choices)
         )
-    steps, functions, buffers = [], [], {}
+    steps, buffers = [], {}
+    functions: list[str] = []
     for position, kernel in enumerate(kernels):
         writes = [kernel.target]
         if isinstance(kernel, Contraction):
