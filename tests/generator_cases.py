@@ -65,7 +65,7 @@ GATHERS = {
         "self.e = nn.Embedding(50, 24); self.n = nn.LayerNorm(24)",
     ),
     "indexing": (
-        "return x.gather(1, y), x[:, y[0] - 4], x.index_select(0, y[1]), y * 2 + 1",
+        "return x.gather(1, y), x[:, y[0] - 4], x.index_select(0, y[1]), (y * 2**30).int() + 1",
         "randn(8, 8), randint(0, 8, (8, 11))",
     ),
     "libm": (

@@ -106,6 +106,8 @@ class CppEmitter(Emitter[Loop]):
                 return (
                     f"{source} ? splat(1.f) : Vec{{}}" if is_vector else f"{_TYPES[expr.kind][0]}({source})"
                 )
+            case "wrap32":
+                return f"int32_t({self.value(expr.args[0])})"
             case "neg":
                 return f"-{self.value(expr.args[0])}"
             case "not":

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from autokernel.codegen import index
-from autokernel.codegen.expr import Expr, Kind, branch, cast, const, var
+from autokernel.codegen.expr import Expr, Kind, branch, cast, const, make, var
 from autokernel.codegen.kernels import KINDS, Kernel, Map, Tensor
 from autokernel.core.errors import UnsupportedError
 
@@ -62,6 +62,8 @@ class Builder:
         order = sorted(range(len(shape)), key=lambda axis: -result.strides[axis])
         axes = tuple(point[axis] for axis in order if shape[axis] > 1)
         body = cast(definition(point), result.kind)
+        if dtype == torch.int32:  # integers are computed in 64 bits
+            body = make("wrap32", "int", body)
         self.kernels.append(Map(result.tensor, axes, index.dot(point, result.strides), body))
         return result
 

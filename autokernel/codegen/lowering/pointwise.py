@@ -151,7 +151,6 @@ def _where(_: Builder, result: torch.Tensor, condition: Operand, chosen: Any, ot
 
 @rule("clone", "_to_copy", "convert_element_type")
 def _convert(_: Builder, result: torch.Tensor, source: Operand, *_args: Any, **_options: Any) -> Definition:
-    require(result.dtype != torch.int32 or source.tensor.dtype == torch.int32, "conversion to torch.int32")
     return source
 
 

@@ -18,6 +18,8 @@ from autokernel.codegen.lowering import contractions, movement, pointwise, reduc
 from autokernel.codegen.lowering.builder import RULES, Builder, Operand, require
 from autokernel.core.errors import UnsupportedError
 
+_QUADRATIC = (torch.ops.aten.cumsum, torch.ops.aten.cumprod)  # as torch decomposes them
+
 
 def lower(path: Path) -> Lowered:
     file = ModelFile(path)
@@ -141,6 +143,7 @@ class _Tracer(TorchDispatchMode):
             self._define(result, definition)
 
     def _decompose(self, func: Any, results: Any, args: Any, kwargs: Any) -> None:
+        require(func.overloadpacket not in _QUADRATIC, str(func))
         with self:
             parts = (
                 decomposition_table[func](*args, **kwargs) if func in decomposition_table else NotImplemented

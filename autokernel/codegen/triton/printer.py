@@ -114,6 +114,8 @@ class _TritonEmitter(Emitter[_Block]):
         match expr.op:
             case "cast":
                 return f"{args[0]} != 0" if expr.kind == "bool" else f"{args[0]}.to({_TYPES[expr.kind]})"
+            case "wrap32":
+                return f"{args[0]}.to(tl.int32).to(tl.int64)"
             case "neg" | "not":
                 return f"{'-' if expr.op == 'neg' else '~'}{args[0]}"
             case op if op in INFIX:
