@@ -25,6 +25,7 @@ MAPS = {
         "randn(3, 37), randn(37)",
     ),
     "softmax": ("return (x * 3).softmax(-1), x.log_softmax(0)", "randn(5, 301)"),
+    "masked_rows": ("return (x.masked_fill(y, -1e20) * 0.17).softmax(-1)", "randn(6, 40), randn(6, 1) > 0"),
     "layer_norm": ("return self.n(x + y)", "randn(2, 7, 50), randn(2, 7, 50)", "self.n = nn.LayerNorm(50)"),
     "rms_norm": (
         "return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * y",

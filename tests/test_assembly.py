@@ -160,7 +160,7 @@ def test_any_selection_computes_the_model(project):
     everything = kernel_files(profile, Selection(sources))
     assert any(f"kernels/{hotspot.name}_{hotspot.id}.py" in everything for hotspot in coarse)
     compiled = kernel_files(profile, Selection({one: sources[one]}, inductor=True))
-    assert any("@torch.compile" in text for text in compiled.values())
+    assert any("@through_inductor" in text for text in compiled.values())
     with Trials(path, profile.hardware) as trials:
         for files in (everything, kernel_files(profile, Selection({one: sources[one]})), compiled):
             assert trials.check(files) is None
@@ -178,7 +178,8 @@ def test_a_kernel_that_is_wrong_in_the_model_is_left_out(project):
     assert not any(wrong.id in name for name in files)
 
 
-def test_a_candidate_that_needs_autokernel_gets_no_place_in_a_patch():
+def test_a_candidate_that_needs_more_than_torch_gets_no_place_in_a_patch():
     assert stands_alone("from autokernel.runtime import Program\nfrom autokernel.runtime.build import build")
     assert not stands_alone("import autokernel.runtime")
+    assert not stands_alone("import math, numpy")
     assert not stands_alone("def f():\n    from autokernel.codegen import index")

@@ -55,6 +55,10 @@ def test_a_model_with_state_and_a_lock_is_accepted(tmp_path):
     assert check(tmp_path, path, kernel_files(path)) is None
 
 
+def test_beating_eager_alone_is_no_win():
+    assert not summarise({"eager": [9.0] * 9, "patched": [2.0] * 9}, {"torch.compile": "failed"}).won
+
+
 def test_the_speedup_is_over_the_fastest_baseline():
     samples = {"eager": [9.0] * 9, "slow": [12.0] * 9, "fast": [4.0] * 8 + [99.0], "patched": [2.0] * 9}
     race = summarise(samples, {})

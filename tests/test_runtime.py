@@ -1,5 +1,7 @@
 import copy
 import gc
+import multiprocessing
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 from autokernel.runtime import Buffer, Call, Kernel, Library, Program, ProgramModule, native
 from autokernel.runtime.build import BuildError, build
 from autokernel.runtime.executable import Executable, refresh_weights
+from autokernel.runtime.graph import GraphProgram
 from autokernel.runtime.memory import plan_offsets
 
 SIZE = 64
@@ -116,6 +119,24 @@ def test_threads_share_no_scratch_and_results_stay():
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda x: run([x], [weight])[0], inputs))
     assert all(torch.equal(result, expected(x, weight, 9)) for x, result in zip(inputs, results, strict=True))
+
+
+def test_a_forked_process_does_not_wait_for_its_parent_s_threads():
+    run, x, weight = chain(candidate()), torch.randn(8, 8), torch.randn(8, 8)
+    (before,) = run([x], [weight])
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(0 if torch.equal(run([x], [weight])[0], before) else 1), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_a_write_to_an_argument_with_an_alias_is_noticed():
+    program = Program(inputs=["a", "b"], outputs=["c"], steps=[Library(torch.add, ["a", "b"], ["c"])])
+    graph, x = GraphProgram(program, ["a", "b"], ["a"], ["c"]), torch.randn(4)
+    assert graph.writes_to_shared_memory([x, x[:]])
+    assert not graph.writes_to_shared_memory([x, x.clone()])
 
 
 def test_a_copy_of_a_module_has_its_own_weights():

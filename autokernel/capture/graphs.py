@@ -32,13 +32,12 @@ class CapturedGraph:
     names: dict[fx.Node, str]  # arguments and statements, in order
     kinds: dict[fx.Node, Kind]
     calls: list[list[torch.Tensor]]  # the real arguments of each call
-    written: set[str]  # the arguments that it writes to
     specs: dict[str, TensorSpec] = field(default_factory=dict)  # as they were in a real run
 
     def arguments(self, call: int = 0) -> list[torch.Tensor]:
         """Arguments that the graph is free to write to."""
         named = zip(self.record.arguments, self.calls[call], strict=True)
-        return [snapshot(tensor) if name in self.written else tensor for name, tensor in named]
+        return [snapshot(tensor) if name in self.record.written else tensor for name, tensor in named]
 
     def is_fixed(self, node: fx.Node) -> bool:
         return self.kinds[node] in ("weight", "constant")
@@ -127,10 +126,11 @@ def _describe(key: str, graph: fx.Graph, recording: Recording, hints: Sequence[s
         calls=len(recording.calls),
         arguments=tuple(names[node] for node in arguments),
         weights=tuple(names[node] for node in arguments if kinds[node] == "weight"),
+        written=tuple(names[node] for node in arguments if node in written),
         statements=tuple(statements),
         outputs=tuple(None if result is None else names[result] for result in results(graph)),
     )
-    return CapturedGraph(record, names, kinds, recording.calls, {names[node] for node in written})
+    return CapturedGraph(record, names, kinds, recording.calls)
 
 
 def _kind(

@@ -50,7 +50,9 @@ def _real_tensors(graph: CapturedGraph, nodes: set[Node]) -> dict[Node, torch.Te
 
     def keep(name: str, tensor: torch.Tensor, _: float) -> None:
         if name in wanted:
-            tensors[wanted[name]] = without_overlap(snapshot(tensor) if name in graph.written else tensor)
+            tensors[wanted[name]] = without_overlap(
+                snapshot(tensor) if name in graph.record.written else tensor
+            )
 
     Replay(graph.record)(graph.arguments(), keep)
     return tensors

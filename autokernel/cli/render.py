@@ -145,7 +145,7 @@ def verify(verdict: ModelVerdict, as_json: bool) -> None:
 
 
 def _result(race: RaceResult | None) -> dict[str, Any] | None:
-    return race.model_dump(include=_RESULT_KEYS) if race else None
+    return race.model_dump(include=_RESULT_KEYS) if race and race.compile_ms is not None else None
 
 
 def _next_command(report: Status) -> str | None:

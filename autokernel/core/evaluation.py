@@ -61,7 +61,8 @@ class RaceResult(Record):
 
     @property
     def won(self) -> bool:
-        return self.interval[0] > 1
+        """Never over eager alone."""
+        return self.compile_ms is not None and self.interval[0] > 1
 
 
 class ModelVerdict(Record):

@@ -30,6 +30,7 @@ class Graph(Record):
     calls: int  # per call of the model
     arguments: tuple[str, ...]  # in Dynamo's order
     weights: tuple[str, ...]  # the arguments that are parameters or buffers and are never written
+    written: tuple[str, ...]  # the arguments that it writes to
     statements: tuple[Statement, ...]  # in execution order
     outputs: tuple[str | None, ...]  # names, in Dynamo's order
 

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -46,14 +47,14 @@ def kernel_files(profile: Profile, selection: Selection) -> dict[str, str]:
 
 
 def stands_alone(source: str) -> bool:
-    """Whether the candidate can run where autokernel is not installed."""
+    """Whether the candidate needs no package but torch."""
     modules: list[str] = []
     for node in ast.walk(ast.parse(_relocated(source))):
         if isinstance(node, ast.Import):
             modules += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and not node.level:
             modules.append(node.module or "")
-    return all(module.partition(".")[0] != "autokernel" for module in modules)
+    return all(module.partition(".")[0] in {"torch", *sys.stdlib_module_names} for module in modules)
 
 
 def _relocated(source: str) -> str:

@@ -13,7 +13,7 @@ from autokernel.patch.kernel_files import Selection, kernel_files, stands_alone
 from autokernel.pipeline.verify import Trials
 from autokernel.sandbox.worker import WorkerError
 
-_ASSEMBLY_S = 40  # no race of kernels starts after this long
+_TRIALS_S = 12  # no further race of kernels starts after this long
 _RACE_S = 1.5
 _RUNNERS_UP = 2
 _DOUBT = 0.1  # how far a time in the model may differ from the time alone
@@ -42,10 +42,10 @@ def assemble(
     }
     usable = {name: found for name, found in usable.items() if found}
     hotspots = [hotspot for hotspot in profile.hotspots if hotspot.id in usable]
-    deadline = time.monotonic() + _ASSEMBLY_S
     with progress.step("Assembling the winners"), Trials(model_path, profile.hardware) as trials:
         first = [hotspot for hotspot in hotspots if hotspot.grain == "fine"] or hotspots
         selection = _correct_subset(trials, profile, [(h, usable[h.id][0].source) for h in first], progress)
+        deadline = time.monotonic() + _TRIALS_S
         changed: set[str] = set()
         for change in _changes(profile, usable):
             if time.monotonic() > deadline:

@@ -1,5 +1,6 @@
 """The checks that come before any slow work, and the lines that say what will run."""
 
+import sysconfig
 from pathlib import Path
 
 from autokernel import backends
@@ -25,6 +26,11 @@ def prepare(settings: Settings, given: Budget) -> Client | None:
             "or start the session with --price IN,OUT in dollars per million input and output tokens."
         )
     backends.require(settings.backend, settings.target)
+    if settings.backend == "cpp" and not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        raise SetupError(
+            "Python.h is missing, so torch.compile cannot build the baselines. "
+            "Install Python's headers (on Debian and Ubuntu: python3-dev)."
+        )
     return client
 
 

@@ -84,6 +84,9 @@ def tell_verdict(verdict: ModelVerdict) -> str:
         f"{race.optimized_ms:.4g} ms against {median(race.samples_ms[race.best_baseline]):.4g} ms, "
         f"a speedup of {race.speedup:.2f}x (95% interval {low:.2f} to {high:.2f})"
     )
+    if race.compile_ms is None:
+        why = "; ".join(dict.fromkeys(race.skipped.values()))
+        return f"No torch.compile baseline ran, so there is no verified win: {why}"
     if race.won:
         return f"The patched model beats the best baseline, {race.best_baseline}: {figures}."
     if high < 1:

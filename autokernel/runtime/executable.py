@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -94,23 +94,6 @@ class Executable:
             return binding
 
 
-def graph_function(
-    program: Program, arguments: Sequence[str], results: Sequence[str | None]
-) -> Callable[..., tuple[Any, ...]]:
-    """`program` as a function of `arguments`, among which its inputs and weights are mixed."""
-    executable = Executable(program)
-    inputs, weights = (
-        [arguments.index(name) for name in names] for names in (program.inputs, program.weights)
-    )
-    places = [None if name is None else program.outputs.index(name) for name in results]
-
-    def run(*values: torch.Tensor) -> tuple[Any, ...]:
-        outputs = executable([values[place] for place in inputs], [values[place] for place in weights])
-        return tuple(None if place is None else outputs[place] for place in places)
-
-    return run
-
-
 class _Binding:
     def __init__(
         self, executable: Executable, constants: Values, watch: "_Watch", endings: list[Any]
@@ -149,4 +132,5 @@ def _sample_spans(weight: torch.Tensor) -> list[int]:
     offsets = {
         int((sample * 0.618034 % 1) * (size // length)) * length for sample in range(_SAMPLES_PER_WEIGHT)
     }
+    offsets.add(size - length)
     return [number for offset in sorted(offsets) for number in (weight.data_ptr() + offset, length)]

@@ -13,6 +13,7 @@ import torch
 
 from .build import BuildError
 from .fingerprint import fingerprint
+from .graph import GraphProgram
 from .miss import Miss, MissError, MissWarning
 from .native import load_team
 
@@ -97,6 +98,8 @@ class KernelSet:
 
         def run(*args: Any) -> Any:
             found = gradients or self._find(name)
+            if isinstance(found, GraphProgram) and found.writes_to_shared_memory(args):
+                found = Miss("inputs", "the model writes to a tensor that shares memory with another")
             record = self._thread.record
             record.graphs += 1
             if callable(found):
@@ -117,7 +120,7 @@ class KernelSet:
             try:
                 load_team()  # or a missing compiler would show only in the middle of a call
                 self._loaded[name] = importlib.import_module(f"{self._package}.graph_{name}").load()
-            except (BuildError, OSError) as error:
+            except (BuildError, ImportError, OSError) as error:
                 self._loaded[name] = Miss("build", str(error))
         return self._loaded[name]
 

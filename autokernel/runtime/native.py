@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,6 +28,16 @@ def load_team() -> tuple[ctypes.CDLL, Table]:
     torch_library = ctypes.CDLL(torch._C.__file__)
     names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
     return team, table([address_of(torch_library, name) for name in names])
+
+
+def team_size() -> int:
+    """Torch's thread count. But OpenMP's pool does not survive a fork, and waiting for it would hang."""
+    return torch.get_num_threads() if _first_launcher() == os.getpid() else 1
+
+
+@functools.cache
+def _first_launcher() -> int:
+    return os.getpid()
 
 
 def launch(steps: Table, bases: Table, threads: int) -> None:

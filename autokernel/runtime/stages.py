@@ -63,7 +63,7 @@ class NativeStage:
         tensors.update(zip(self.writes, self._allocate_results(), strict=True))
         for name, tensor in tensors.items():
             bases[self._bases[name]] = tensor.data_ptr()
-        threads = torch.get_num_threads()
+        threads = native.team_size()
         if threads not in self._tables:
             self._tables[threads] = self._plan(threads)
         table, scratch_bytes = self._tables[threads]

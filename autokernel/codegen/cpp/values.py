@@ -108,6 +108,8 @@ class CppEmitter(Emitter[Loop]):
                 )
             case "wrap32":
                 return f"int32_t({self.value(expr.args[0])})"
+            case "mul" if expr.kind == "float":
+                return f"rounded({' * '.join(map(self.value, expr.args))})"
             case "neg":
                 return f"-{self.value(expr.args[0])}"
             case "not":

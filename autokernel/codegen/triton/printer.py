@@ -45,7 +45,8 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
         head = f"@triton.jit\ndef map{position}({', '.join(pointers.values())}):"
         functions.append("\n".join([head, *indented(emitter.scopes[0].lines, _INDENT)]))
         operands = f"reads={[tensor.name for tensor in reads(kernel)]}, writes={[kernel.target.name]}"
-        options = {"num_warps": int(choices["warps"])}
+        # A product that is computed twice must be rounded alike both times.
+        options = {"num_warps": int(choices["warps"]), "enable_fp_fusion": False}
         steps.append(
             PrintedStep(kernel, f"Launch(map{position}, ({programs},), {operands}, options={options})")
         )

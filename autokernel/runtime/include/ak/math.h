@@ -12,6 +12,20 @@ AK_INLINE Vec polynomial(Vec x, float c0, Rest... rest) {
   else return polynomial(x, rest...) * x + c0;
 }
 
+// Keeps a product from being fused into an FMA. A product that is computed twice, as for a softmax's maximum and
+// for its terms, must be rounded alike both times.
+template <class T>
+AK_INLINE T rounded(T product) {
+#if defined(__x86_64__) && !defined(AK_LANES)
+  asm("" : "+v"(product));
+#elif defined(__aarch64__) && !defined(AK_LANES)
+  asm("" : "+w"(product));
+#else
+  asm("" : "+m"(product));
+#endif
+  return product;
+}
+
 template <class T>
 AK_INLINE T maximum(T a, T b) { return ((a > b) | (a != a)) ? a : b; }
 template <class T>
@@ -29,12 +43,12 @@ AK_INLINE Vec sqrt(Vec x) {
 AK_INLINE Vec exp(Vec x) {
   constexpr float ROUNDER = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
   const Vec clamped = x > 89.f ? splat(89.f) : x;
-  const Vec rounded = clamped * 1.44269504f + ROUNDER;
-  const Vec n = rounded - ROUNDER;
+  const Vec nearest = clamped * 1.44269504f + ROUNDER;
+  const Vec n = nearest - ROUNDER;
   const Vec r = clamped - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts; |r| < 0.347
   // Twice e^r times 2^(n-1), because 2^128 is no float.
   const Vec twice = polynomial(r, 2.f, 2.f, 1.f, 0.333330392f, 0.0833324194f, 0.0167376827f, 0.00279007364f);
-  return x < -86.5f ? Vec{} : twice * Vec((Mask(rounded) + 126) << 23);
+  return x < -86.5f ? Vec{} : twice * Vec((Mask(nearest) + 126) << 23);
 }
 
 AK_INLINE Vec log(Vec x) {
