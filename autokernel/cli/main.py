@@ -1,5 +1,7 @@
 """The commands. Each imports the pipeline only when it runs, so that --help and status answer at once."""
 
+import gc
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -167,4 +169,11 @@ def verify(
 
 
 def main() -> None:
-    app(prog_name="autokernel")
+    # Start-up is mostly imports. Collecting among them, and again at exit, would add a third to `status`,
+    # and pydantic would read every installed package's metadata in search of plugins.
+    gc.set_threshold(200_000)
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    try:
+        app(prog_name="autokernel")
+    finally:
+        gc.freeze()
