@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -176,4 +177,5 @@ def main() -> None:
     try:
         app(prog_name="autokernel")
     finally:
-        gc.freeze()
+        if "torch" not in sys.modules:  # its extensions complain of objects that are never freed
+            gc.freeze()
