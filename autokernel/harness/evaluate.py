@@ -16,7 +16,7 @@ from autokernel.harness.stages import Examination, RejectionError
 from autokernel.sandbox.worker import Worker, WorkerError, environment_without_secrets
 
 _RUNNER = "autokernel.harness.runner:Runner"
-_REFERENCES_BUDGET_BYTES = 1 << 30
+_REFERENCES_BUDGET_BYTES = 512 << 20
 _SET_UP_S = 180.0
 
 
