@@ -28,7 +28,6 @@ class Executable:
     def __init__(self, program: Program) -> None:
         linked = link(program)
         self.program = program
-        self.launches = len(linked.steps)
         made = {name for step in linked.prepare for name in step.writes}
         used = {name for step in linked.steps for name in step.reads}.union(program.outputs)
         self._prepared_names = sorted(made & used)
@@ -76,13 +75,11 @@ class Executable:
             self._bindings.pop(key, None)
             watch = _Watch(weights)
             # Aliases keep the memory alive but not the parameters, whose end frees the binding.
-            values = {
-                name: weight.detach() for name, weight in zip(self.program.weights, weights, strict=True)
-            }
+            aliases = dict(zip(self.program.weights, (weight.detach() for weight in weights), strict=True))
+            values = aliases.copy()
             for stage in self._prepare:
                 stage.bind({})(values)
-            constants = {name: values[name] for name in self._prepared_names}
-            constants.update(zip(self.program.weights, watch.aliases, strict=True))
+            constants = {name: values[name] for name in self._prepared_names} | aliases
             owner = weakref.ref(self)
 
             def forget(_: object) -> None:
@@ -106,7 +103,6 @@ class _Watch:
     """Notices changed weights. Samples catch writes that leave no version, as those through `.data`."""
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        self.aliases = [weight.detach() for weight in weights]
         self._versioned = [position for position, weight in enumerate(weights) if not weight.is_inference()]
         self._samples = native.table([number for weight in weights for number in _sample_spans(weight)])
         self._marks, self._checksum = self._read_marks(weights), self._read_samples()
