@@ -1,7 +1,8 @@
 """Made-up briefs and attempts for the tests of coders and judges."""
 
 from autokernel.agents.roles import Attempt, Brief
-from autokernel.core.evaluation import Evaluation, Evidence, Timing
+from autokernel.core.evaluation import Evaluation, Evidence
+from autokernel.core.measurement import Timing
 from autokernel.core.problem import Problem
 from autokernel.core.profile import Ceilings, Hardware, Hotspot
 

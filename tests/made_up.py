@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
-from autokernel.core.evaluation import Evaluation, Evidence, ModelVerdict, RaceResult, Timing
+from autokernel.core.evaluation import Evaluation, Evidence
+from autokernel.core.measurement import Timing
 from autokernel.core.problem import Problem
 from autokernel.core.profile import Ceilings, Hardware, Hotspot, ModelIdentity, Profile
+from autokernel.core.race import ModelVerdict, RaceResult
 
 HARDWARE = Hardware(device="cpu", name="Test CPU", vector_isa="AVX2", threads=2, torch_version="2")
 REJECTED = Evaluation(stage="smoke", reason="wrong values")

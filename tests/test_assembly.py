@@ -8,7 +8,7 @@ import pytest
 
 from autokernel.codegen.generator import Generator
 from autokernel.core.errors import UnsupportedError
-from autokernel.core.evaluation import Timing
+from autokernel.core.measurement import Timing
 from autokernel.core.progress import Progress
 from autokernel.patch.diff import make_patch
 from autokernel.patch.folder import folder_files

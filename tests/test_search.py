@@ -4,16 +4,8 @@ import pytest
 from made_up import REJECTED, correct, hotspot, profile
 
 from autokernel.core.errors import SetupError
-from autokernel.core.events import (
-    Budget,
-    Budgeted,
-    Declined,
-    Evaluated,
-    Generated,
-    Profiled,
-    Proposed,
-    Settings,
-)
+from autokernel.core.events import Budget, Budgeted, Declined, Evaluated, Generated, Profiled, Proposed
+from autokernel.core.settings import Settings
 from autokernel.search.budget import Spent, first_limits, raised_limits, require_sensible
 from autokernel.search.front import PLATEAU
 from autokernel.search.policy import POLICIES

@@ -17,8 +17,9 @@ from typer.testing import CliRunner
 from autokernel.agents.roles import Draft
 from autokernel.cli.main import app
 from autokernel.core.errors import SetupError
-from autokernel.core.evaluation import Evaluation, ModelVerdict
+from autokernel.core.evaluation import Evaluation
 from autokernel.core.profile import ModelIdentity
+from autokernel.core.race import ModelVerdict
 from autokernel.core.record import digest
 from autokernel.pipeline import optimize, searching, stages
 from autokernel.store import disk

@@ -41,6 +41,6 @@ class BuiltinCoder:
 
 class BuiltinJudge:
     def advise(self, brief: Brief, attempt: Attempt) -> Advice:
-        if attempt.evaluation.accepted:
-            return name_bottleneck(brief, attempt.evaluation)
+        if not attempt.evaluation.rejected:
+            return name_bottleneck(brief, attempt)
         return name_fault(attempt.evaluation)

@@ -3,10 +3,11 @@
 import re
 from typing import NamedTuple
 
-from autokernel.agents.roles import Brief
+from autokernel.agents.roles import Attempt, Brief
 from autokernel.core.dialogue import Advice
-from autokernel.core.evaluation import Evaluation, Evidence, Stage, Timing
+from autokernel.core.evaluation import Evaluation, Evidence, Stage
 from autokernel.core.knob import Concern
+from autokernel.core.measurement import Timing
 
 _AT_ROOFLINE = 0.9
 _SHORT_STEP_MS = 0.01  # around what it costs to wake a team of threads and wait for it
@@ -50,7 +51,8 @@ def name_fault(evaluation: Evaluation) -> Advice:
     )
 
 
-def name_bottleneck(brief: Brief, evaluation: Evaluation) -> Advice:
+def name_bottleneck(brief: Brief, attempt: Attempt) -> Advice:
+    evaluation = attempt.evaluation
     timing, evidence = evaluation.timing, evaluation.evidence
     if timing is None:
         return _optimise(

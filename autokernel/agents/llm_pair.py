@@ -1,14 +1,11 @@
 """A language model as coder and as judge. The caller makes each call, so that it can meter and log it."""
 
-from collections.abc import Callable
-
 from autokernel.agents.builtin import BuiltinJudge
 from autokernel.agents.parsing import answer_text, find_source, find_verdict
 from autokernel.agents.prompting import clip, coder_prompt, judge_prompt
-from autokernel.agents.roles import Attempt, Brief, Draft
-from autokernel.core.dialogue import Advice, Prompt, Reply
+from autokernel.agents.roles import Ask, Attempt, Brief, Draft
+from autokernel.core.dialogue import Advice, Reply
 
-Ask = Callable[[Prompt], Reply]
 _ADVICE_LIMIT = 2000  # characters
 
 

@@ -5,6 +5,8 @@ from typing import Literal
 from autokernel.core.knob import Concern
 from autokernel.core.record import Record
 
+Role = Literal["coder", "judge", "planner"]
+
 
 class Advice(Record):
     """One fault of a rejected candidate, or one bottleneck of a correct one."""
@@ -16,7 +18,7 @@ class Advice(Record):
 
 
 class Prompt(Record):
-    role: Literal["coder", "judge"]
+    role: Role
     system: str
     user: str
 

@@ -4,19 +4,12 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
+from autokernel.core.measurement import KernelResources, Timing
+from autokernel.core.profile import Hardware
 from autokernel.core.record import Record
 
-Backend = Literal["cpp", "triton"]
+Backend = Literal["cpp", "triton", "cuda"]
 Stage = Literal["smoke", "shapes", "stability", "determinism", "edges"]
-
-
-class Timing(Record):
-    """A paired race against the eager reference."""
-
-    reference_ms: float
-    candidate_ms: float
-    speedup: float
-    interval: tuple[float, float]
 
 
 class Evidence(Record):
@@ -28,6 +21,8 @@ class Evidence(Record):
     vector_bits: int = 0  # the widest arithmetic in the machine code
     accumulators: int = 0  # the most registers that one loop accumulates into
     prefetches: bool = False
+    resources: tuple[KernelResources, ...] = ()  # of each GPU kernel that was compiled
+    vectoriser: str = ""  # the C++ compiler's report on the source's own loops
 
 
 class Evaluation(Record):
@@ -35,39 +30,20 @@ class Evaluation(Record):
     reason: str
     timing: Timing | None = None  # an accepted candidate has none if it ran in an interpreter
     evidence: Evidence | None = None
+    ran: bool = True  # False if it could only be compiled here: it is then neither accepted nor rejected
+    warnings: tuple[str, ...] = ()
+    hardware: Hardware | None = None
 
     @property
     def accepted(self) -> bool:
-        return self.stage is None
+        return self.stage is None and self.ran
+
+    @property
+    def rejected(self) -> bool:
+        return self.stage is not None
 
     @model_validator(mode="after")
     def _only_correct_candidates_are_timed(self) -> Self:
         if self.timing is not None and not self.accepted:
             raise ValueError("a rejected candidate cannot have a timing")
         return self
-
-
-class RaceResult(Record):
-    """The patched model against every baseline, interleaved in one fresh process."""
-
-    samples_ms: dict[str, tuple[float, ...]]  # by contender, one per round
-    skipped: dict[str, str]  # baseline -> why
-    best_baseline: str
-    eager_ms: float
-    compile_ms: float | None  # the fastest torch.compile setting
-    optimized_ms: float
-    speedup: float  # over the best baseline
-    interval: tuple[float, float]
-
-    @property
-    def won(self) -> bool:
-        """Never over eager alone."""
-        return self.compile_ms is not None and self.interval[0] > 1
-
-
-class ModelVerdict(Record):
-    """The check of a whole patched model and, if it passed, its race."""
-
-    accepted: bool
-    reason: str
-    race: RaceResult | None = None

@@ -3,29 +3,18 @@
 Sources, prompts and files are stored apart, and events name them by their digest.
 """
 
-from pathlib import Path
 from typing import Literal
 
-from autokernel.core.dialogue import Advice, Reply
-from autokernel.core.evaluation import Backend, Evaluation, ModelVerdict
+from autokernel.core.dialogue import Advice, Reply, Role
+from autokernel.core.evaluation import Backend, Evaluation
 from autokernel.core.knob import Choices
+from autokernel.core.measurement import Counters
 from autokernel.core.profile import Profile
+from autokernel.core.race import ModelVerdict
 from autokernel.core.record import Record
+from autokernel.core.settings import Settings
 
 Pair = Literal["builtin", "llm"]  # a coder and its judge
-
-
-class Settings(Record):
-    """What is fixed when a session starts. Never holds a key."""
-
-    model_path: Path
-    backend: Backend = "cpp"
-    target: str | None = None
-    llm: str | None = None
-    api_base: str | None = None
-    price: tuple[float, float] | None = None  # dollars per million tokens, in and out
-    search: str = "map-elites"
-    seed: int = 0
 
 
 class Budget(Record):
@@ -62,6 +51,7 @@ class Proposed(Record):
     parent: int | None = None
     inspirations: tuple[int, ...] = ()
     seed: int = 0
+    backend: Backend | None = None  # None: the session's first
 
 
 class Step(Record):
@@ -71,8 +61,24 @@ class Step(Record):
     seconds: float = 0.0  # of search time since the step before
 
 
+class Asked(Step):
+    """Logged before a call. Until a reply to this prompt is logged, the call counts at its highest cost."""
+
+    role: Role
+    prompt: str
+    most_dollars: float
+
+
+class Unanswered(Step):
+    """The call with this prompt failed, and may have cost `dollars`."""
+
+    prompt: str
+    reason: str
+    dollars: float
+
+
 class Replied(Step):
-    role: Literal["coder", "judge"]
+    role: Role
     prompt: str
     reply: Reply
 
@@ -84,6 +90,7 @@ class Advised(Step):
 class Generated(Step):
     source: str
     choices: Choices | None = None
+    fault: str | None = None  # why it is rejected without being run
 
 
 class Declined(Step):
@@ -95,6 +102,14 @@ class Declined(Step):
 
 class Evaluated(Step):
     evaluation: Evaluation
+
+
+class Counted(Record):
+    """Nsight Compute's counters for a source at a hotspot, on the hardware of the latest profile."""
+
+    hotspot: str
+    source: str
+    counters: Counters
 
 
 class Assembled(Record):
@@ -118,11 +133,14 @@ Event = (
     | Budgeted
     | Profiled
     | Proposed
+    | Asked
+    | Unanswered
     | Replied
     | Advised
     | Generated
     | Declined
     | Evaluated
+    | Counted
     | Assembled
     | Raced
     | Finished

@@ -24,6 +24,7 @@ class Problem(Record):
     state: dict[str, StoredTensor] | None = None
     # The bytes of weights that one call of the whole model reads. Timing keeps weights as cold as that.
     working_set_bytes: int = 0
+    device: str | None = None  # None: a GPU if there is one and the candidate is for one
 
     @property
     def path(self) -> Path:

@@ -7,6 +7,13 @@ from autokernel.core.problem import Problem
 from autokernel.core.record import Record
 
 
+class Placement(Record):
+    """Where and how a model file is to run."""
+
+    device: str = "cpu"  # "cpu", "cuda", "cuda:N", or "auto": a GPU if there is one
+    dtype: str | None = None  # floating-point weights and inputs are cast to it
+
+
 class Hardware(Record):
     """Measurements compare only where this is equal."""
 
@@ -66,4 +73,5 @@ class Profile(Record):
     eager_ms: float
     graphs: tuple[Graph, ...]
     hotspots: tuple[Hotspot, ...]  # the largest possible gain first
+    placement: Placement = Placement()  # never "auto"
     notes: tuple[str, ...] = ()  # what was left to PyTorch, and why

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autokernel.core.evaluation import Timing
+from autokernel.core.measurement import Timing
 from autokernel.harness.timing import interleave, paired_speedup
 from autokernel.runtime import Call, Program
 from autokernel.runtime.executable import Executable

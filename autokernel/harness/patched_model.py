@@ -6,7 +6,7 @@ from typing import Any
 
 from autokernel.capture.model_file import ModelFile
 from autokernel.core.errors import SetupError
-from autokernel.core.evaluation import RaceResult
+from autokernel.core.race import RaceResult
 from autokernel.harness.baselines import BASELINES, compile_baseline
 from autokernel.harness.model_check import ModelCheck, without_patch
 from autokernel.harness.race import EAGER, PATCHED, race_models, summarise

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autokernel.core.evaluation import RaceResult
+from autokernel.core.race import RaceResult
 from autokernel.harness.timing import Contender, interleave, paired_speedup
 
 EAGER = "eager"

@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autokernel.backends import cpp, machine_code, triton
 from autokernel.capture.model_file import ModelFile, import_file
-from autokernel.core.evaluation import Evidence, Timing
+from autokernel.core.evaluation import Evidence
+from autokernel.core.measurement import Timing
 from autokernel.harness import pairing
 from autokernel.harness.compare import Leaves, leaves, same_bits
 from autokernel.harness.memory import Guarded, GuardedAllocations, shares_memory, tensors_in

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from autokernel.core.evaluation import Evidence, Stage, Timing
+from autokernel.core.evaluation import Evidence, Stage
+from autokernel.core.measurement import Timing
 from autokernel.core.problem import Problem
 from autokernel.harness.cases import Case
 from autokernel.harness.compare import Leaves, same_bits

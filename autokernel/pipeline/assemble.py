@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from autokernel.core.evaluation import Timing
+from autokernel.core.measurement import Timing
 from autokernel.core.profile import Hotspot, Profile
 from autokernel.core.progress import Progress
 from autokernel.harness.timing import paired_speedup

@@ -4,13 +4,13 @@ import shlex
 from pathlib import Path
 
 from autokernel.core.errors import SetupError
-from autokernel.core.evaluation import RaceResult
+from autokernel.core.race import RaceResult
 from autokernel.core.record import Record
 from autokernel.patch.diff import make_patch, patch_root
 from autokernel.patch.folder import write_folder
 from autokernel.pipeline.identity import patch_is_applied, require_same_sources
+from autokernel.pipeline.outcome import outcome
 from autokernel.pipeline.session import read_session
-from autokernel.pipeline.status import outcome
 
 
 class Export(Record):

@@ -5,8 +5,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from autokernel.core.errors import SetupError
-from autokernel.core.events import Budget, Budgeted, Settings, Started
+from autokernel.core.events import Budget, Budgeted, Started
 from autokernel.core.progress import Progress
+from autokernel.core.settings import Settings
 from autokernel.pipeline import identity, stages
 from autokernel.pipeline.session import Session
 from autokernel.pipeline.setup import announce, prepare

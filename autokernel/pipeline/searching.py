@@ -28,7 +28,7 @@ def evaluate(session: Session, executor: Executor, hotspot: str, source: str) ->
     """The harness's verdict on a stored source. A full disk is raised, and never held against it."""
     problem = session.located(session.ledger.fronts[hotspot].hotspot).problem
     for _ in range(2):
-        evaluation = executor.evaluate(problem, session.log.get(source))
+        evaluation = executor.evaluate(problem, session.log.get(source)).result()
         if evaluation.accepted:
             break
         require_room(session.folder.path, evaluation.reason)

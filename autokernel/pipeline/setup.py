@@ -5,9 +5,10 @@ from pathlib import Path
 
 from autokernel import backends
 from autokernel.core.errors import SetupError
-from autokernel.core.events import Budget, Settings
+from autokernel.core.events import Budget
 from autokernel.core.profile import Profile
 from autokernel.core.progress import Progress
+from autokernel.core.settings import Settings
 from autokernel.llm.client import Client, connect
 
 

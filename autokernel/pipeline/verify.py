@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from autokernel.core.errors import SetupError
-from autokernel.core.evaluation import ModelVerdict
 from autokernel.core.profile import Hardware
 from autokernel.core.progress import Progress
+from autokernel.core.race import ModelVerdict
 from autokernel.core.record import digest
 from autokernel.patch.folder import Files, folder_files, runtime_files, write_folder
 from autokernel.patch.mirror import write_patched_copy

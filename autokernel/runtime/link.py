@@ -83,6 +83,7 @@ def _link_step(program: Program, step: Step, rename: Callable[[str], str]) -> Li
     layouts = [program.buffers[name] for name in (*step.reads, *step.writes)]
     if isinstance(step, Launch):
         return Library(functools.partial(_launch_triton, step, layouts), reads, writes)
+    assert isinstance(step, Kernel)
     return NativeStep(_function(program, step), reads, writes, layouts, step.sizes)
 
 

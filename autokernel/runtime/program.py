@@ -42,6 +42,22 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class CudaLaunch:
+    """Runs `extern "C" __global__ void name(...)` of the program's `cuda_source` on torch's current stream.
+
+    It gets the pointers of `reads`, then `writes`, then each of `sizes` as a `long long`.
+    """
+
+    name: str
+    grid: Sequence[int]
+    block: Sequence[int]
+    reads: Sequence[str]
+    writes: Sequence[str]
+    sizes: Sequence[int] = ()
+    shared_bytes: int = 0  # of dynamic shared memory
+
+
+@dataclass(frozen=True)
 class Library:
     """Calls Python: `function(*reads)` returns one tensor, or one per name in `writes`."""
 
@@ -60,7 +76,7 @@ class Call:
     outputs: Sequence[str]
 
 
-Step = Kernel | Launch | Library | Call
+Step = Kernel | Launch | CudaLaunch | Library | Call
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,3 +94,4 @@ class Program:
     prepare: Sequence[Step] = ()
     buffers: Mapping[str, Buffer] = field(default_factory=dict)
     source: str = ""
+    cuda_source: str = ""

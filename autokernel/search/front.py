@@ -4,8 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from autokernel.core.dialogue import Advice
-from autokernel.core.evaluation import Evaluation, Timing
+from autokernel.core.evaluation import Evaluation
 from autokernel.core.events import Declined, Evaluated, Generated, Pair, Proposed
+from autokernel.core.measurement import Timing
 from autokernel.core.profile import Hotspot
 from autokernel.search.archive import Archive
 from autokernel.search.policy import Policy

@@ -3,7 +3,8 @@
 import random
 import statistics
 
-from autokernel.core.events import Budget, Budgeted, Event, Pair, Proposed, Settings
+from autokernel.core.events import Budget, Budgeted, Event, Pair, Proposed
+from autokernel.core.settings import Settings
 from autokernel.search.budget import used_up
 from autokernel.search.front import Front
 from autokernel.search.ledger import Ledger

@@ -1,0 +1,1 @@
+"""Each command imports the pipeline only when it runs, so that --help and status answer at once."""

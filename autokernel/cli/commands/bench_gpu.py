@@ -1,0 +1,9 @@
+"""`autokernel bench gpu`."""
+
+from autokernel.cli.exits import guarded
+from autokernel.core.errors import SetupError
+
+
+@guarded()
+def gpu() -> None:
+    raise SetupError("This command is not in this release.")

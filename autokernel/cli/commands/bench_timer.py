@@ -1,0 +1,9 @@
+"""`autokernel bench timer`."""
+
+from autokernel.cli.exits import guarded
+from autokernel.core.errors import SetupError
+
+
+@guarded()
+def timer() -> None:
+    raise SetupError("This command is not in this release.")

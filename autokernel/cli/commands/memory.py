@@ -1,0 +1,9 @@
+"""`autokernel memory`."""
+
+from autokernel.cli.exits import guarded
+from autokernel.core.errors import SetupError
+
+
+@guarded()
+def memory() -> None:
+    raise SetupError("This command is not in this release.")

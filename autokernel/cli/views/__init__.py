@@ -1,0 +1,1 @@
+"""Results on stdout, for a person or as JSON."""

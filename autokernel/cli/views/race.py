@@ -1,0 +1,44 @@
+"""The check and the race of a whole model."""
+
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+from autokernel.cli.console import make_console, say
+from autokernel.cli.views.printing import print_json, print_table
+from autokernel.core.race import ModelVerdict, RaceResult
+from autokernel.pipeline.outcome import tell_verdict
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+_RESULT_KEYS = {"eager_ms", "compile_ms", "optimized_ms", "speedup", "interval"}
+
+
+def show(verdict: ModelVerdict, as_json: bool) -> None:
+    if as_json:
+        return print_json(
+            verdict="accept" if verdict.accepted else "reject",
+            reason=verdict.reason,
+            won=verdict.race is not None and verdict.race.won,
+            result=race_json(verdict.race),
+            outcome=tell_verdict(verdict),
+        )
+    console = make_console()
+    if verdict.accepted:
+        say(console, f"The check passed: {verdict.reason}")
+    print_race(console, verdict.race)
+    say(console, tell_verdict(verdict), "bold")
+
+
+def race_json(race: RaceResult | None) -> dict[str, Any] | None:
+    return race.model_dump(include=_RESULT_KEYS) if race and race.compile_ms is not None else None
+
+
+def print_race(console: "Console", race: RaceResult | None) -> None:
+    if race is None:
+        return
+    rows = [(name, f"{median(samples):.4g}") for name, samples in race.samples_ms.items()]
+    print_table(console, ("Whole model", "Median ms>"), rows)
+    for name, why in race.skipped.items():
+        say(console, f"Skipped {name}: {why}")

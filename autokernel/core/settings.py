@@ -1,0 +1,42 @@
+"""What is fixed when a session starts."""
+
+from pathlib import Path
+
+from autokernel.core.evaluation import Backend
+from autokernel.core.profile import Placement
+from autokernel.core.record import Record
+
+EXTERNAL = "external"  # as `llm`: a coding agent or a person answers the prompts
+
+
+class Settings(Record):
+    """Never holds a key."""
+
+    model_path: Path
+    backend: Backend = "cpp"
+    further_backends: tuple[Backend, ...] = ()
+    target: str | None = None
+    device: str = "auto"
+    dtype: str | None = None
+    llm: str | None = None
+    judge_llm: str | None = None  # also the planner. None: the same as `llm`
+    api_base: str | None = None
+    price: tuple[float, float] | None = None  # dollars per million tokens, in and out
+    effort: str | None = None
+    parallel: int = 1  # LLM requests in flight
+    screen: bool = False  # whether the judge reads each LLM candidate before the harness does
+    counters_after: int = 1  # correct ancestors that a candidate needs before the judge sees its counters
+    playbooks: tuple[Path, ...] = ()  # the user's own folders
+    region: str | None = None  # "package.module:function": the only problem
+    start_from: str | None = None  # the source of the user's own candidate
+    search: str = "map-elites"
+    memory: bool = False  # whether winners and lessons are recalled and kept across sessions
+    seed: int = 0
+
+    @property
+    def backends(self) -> tuple[Backend, ...]:
+        return self.backend, *self.further_backends
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(device="cpu" if self.backend == "cpp" else self.device, dtype=self.dtype)
