@@ -39,9 +39,13 @@ def find_compiler() -> str:
     )
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autokernel" / "build"
+
+
 def build(source: str) -> Path:
     """The shared library of `source`."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autokernel" / "build"
+    cache = cache_folder()
     library = cache / f"{hashlib.sha256((_build_inputs() + source).encode()).hexdigest()[:24]}.so"
     if library.exists():
         return library

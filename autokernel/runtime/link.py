@@ -4,14 +4,13 @@ import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from .build import BuildError, build
-from .memory import allocate, conform
+from .gpu_steps import CudaStep, GpuStep, TritonStep, device_of
 from .native import address_of
-from .program import Buffer, Call, Kernel, Launch, Library, Program, Step
+from .program import Buffer, Call, CudaLaunch, Kernel, Launch, Library, Program, Step
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,14 @@ class Linked:
 def link(program: Program) -> Linked:
     linked = Linked()
     _inline(program, str, linked)
+    # A step that reads nothing, such as one that makes a mask, learns its device from the program's tensors.
+    for steps, witnesses in (
+        (linked.prepare, program.weights[:1]),
+        (linked.steps, [*program.inputs, *program.weights[:1]]),
+    ):
+        for position, step in enumerate(steps):
+            if isinstance(step, Library) and not step.reads and isinstance(step.function, GpuStep):
+                steps[position] = Library(step.function, witnesses, step.writes)
     return linked
 
 
@@ -69,6 +76,8 @@ def _inline_call(call: Call, prefix: str, rename: Callable[[str], str], linked: 
 def _instantiate(candidate: type[torch.nn.Module], *weights: torch.Tensor) -> torch.nn.Module:
     with torch.random.fork_rng(devices=[]):  # its initialisers must not move the caller's random stream
         module = candidate().eval().requires_grad_(False)
+    if weights:
+        module.to(device_of(weights))
     module.load_state_dict({f"w{position}": weight for position, weight in enumerate(weights)})
     return module
 
@@ -82,8 +91,9 @@ def _link_step(program: Program, step: Step, rename: Callable[[str], str]) -> Li
         raise ValueError(f"the program's buffers give no layout for {', '.join(missing)}")
     layouts = [program.buffers[name] for name in (*step.reads, *step.writes)]
     if isinstance(step, Launch):
-        return Library(functools.partial(_launch_triton, step, layouts), reads, writes)
-    assert isinstance(step, Kernel)
+        return Library(TritonStep(step, layouts), reads, writes)
+    if isinstance(step, CudaLaunch):
+        return Library(CudaStep(step, layouts, program.cuda_source), reads, writes)
     return NativeStep(_function(program, step), reads, writes, layouts, step.sizes)
 
 
@@ -92,11 +102,3 @@ def _function(program: Program, kernel: Kernel) -> int:
         return address_of(_load(program.source), kernel.name)
     except AttributeError:
         raise BuildError(f"the source has no AK_STEP({kernel.name})") from None
-
-
-def _launch_triton(step: Launch, layouts: Sequence[Buffer], *tensors: torch.Tensor) -> Any:
-    reads = [conform(*operand) for operand in zip(step.reads, tensors, layouts, strict=False)]
-    device = reads[0].device if reads else torch.get_default_device()
-    writes = [allocate(layout, device) for layout in layouts[len(reads) :]]
-    step.kernel[tuple(step.grid)](*reads, *writes, **step.options)
-    return writes

@@ -46,6 +46,7 @@ class CudaLaunch:
     """Runs `extern "C" __global__ void name(...)` of the program's `cuda_source` on torch's current stream.
 
     It gets the pointers of `reads`, then `writes`, then each of `sizes` as a `long long`.
+    The pointers are aligned to 16 bytes.
     """
 
     name: str
@@ -84,7 +85,8 @@ class Program:
     """Named buffers and the steps that fill them.
 
     `prepare` runs once per set of weights and may read nothing else; `steps` run on every call.
-    `buffers` gives the layout of each name that a Kernel or Launch touches. `weights` are `state_dict` keys.
+    `buffers` gives the layout of each name that a kernel of any language touches.
+    `weights` are `state_dict` keys.
     """
 
     inputs: Sequence[str]

@@ -1,0 +1,90 @@
+"""Compiles CUDA C++ for one architecture, once per content. Device code only: no host stub, no linking."""
+
+import functools
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from .build import INCLUDE, BuildError, cache_folder
+
+FLAGS = ("-std=c++17", "-O3", "-cubin", "--expt-relaxed-constexpr", "-Xptxas=-v")
+_ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)")
+
+
+@dataclass(frozen=True)
+class Binary:
+    """What nvcc made of one source."""
+
+    architecture: str
+    cubin: bytes
+    ptx: str
+    report: str  # of ptxas -v
+
+    def check_signature(self, kernel: str, arguments: int) -> None:
+        """The driver reads as many arguments as the kernel declares, whatever it was given."""
+        entries = dict(_ENTRY.findall(self.ptx))
+        if kernel not in entries:
+            raise BuildError(
+                f'the CUDA source has no extern "C" __global__ void {kernel}(...). '
+                f"Its kernels are: {', '.join(entries) or 'none'}"
+            )
+        types = re.findall(r"\.param\s+(?:\.align\s+\d+\s+)?\.(\w+)", entries[kernel])
+        if len(types) != arguments or not {"u64", "s64", "b64"}.issuperset(types):
+            raise BuildError(
+                f"{kernel} declares the parameters ({', '.join(types)}), but its CudaLaunch passes "
+                f"{arguments}: a pointer for each of reads and writes, then a long long for each of sizes"
+            )
+
+
+def find_nvcc() -> str:
+    home = os.environ.get("CUDA_HOME")
+    for name in [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]:
+        if path := shutil.which(name):
+            return path
+    places = f"CUDA_HOME ({home})" if home else "PATH or /usr/local/cuda"
+    raise BuildError(f"no nvcc found in {places}. Install the CUDA toolkit, or set CUDA_HOME to it.")
+
+
+@functools.cache
+def build_cuda(source: str, architecture: str) -> Binary:
+    """`architecture` is such as sm_90."""
+    nvcc = find_nvcc()
+    digest = hashlib.sha256("\n".join([_build_inputs(nvcc), architecture, source]).encode()).hexdigest()
+    entry = cache_folder() / f"{digest[:24]}-{architecture}"
+    if not (entry / "kernel.cubin").exists():
+        _compile(nvcc, source, architecture, entry)
+    ptx, report = ((entry / name).read_text(encoding="utf-8") for name in ("kernel.ptx", "report.txt"))
+    return Binary(architecture, (entry / "kernel.cubin").read_bytes(), ptx, report)
+
+
+def _compile(nvcc: str, source: str, architecture: str, entry: Path) -> None:
+    number = int(architecture.removeprefix("sm_"))
+    # From Hopper on, a chip's own instructions, such as wgmma, need the suffix.
+    chip = f"{number}a" if number >= 90 else number
+    entry.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
+        Path(folder, "kernel.cu").write_text(source, encoding="utf-8")
+        # nvcc passes its arguments through a shell and splits them at commas, so it sees no path of ours.
+        Path(folder, "include").symlink_to(INCLUDE.resolve())
+        command = [nvcc, *FLAGS, f"-gencode=arch=compute_{chip},code=sm_{chip}", "-Iinclude", "-keep"]
+        run = subprocess.run(
+            [*command, "kernel.cu"], cwd=folder, capture_output=True, text=True, errors="replace"
+        )
+        report = run.stdout + run.stderr
+        if run.returncode != 0:
+            raise BuildError(f"nvcc failed for {architecture}:\n{report[:4000]}")
+        Path(folder, "report.txt").write_text(report, encoding="utf-8")
+        for name in ("report.txt", "kernel.ptx", "kernel.cubin"):  # the last one marks the entry as whole
+            Path(folder, name).replace(entry / name)
+
+
+@functools.cache
+def _build_inputs(nvcc: str) -> str:
+    version = subprocess.run([nvcc, "--version"], capture_output=True, text=True, errors="replace").stdout
+    headers = [path.read_text(encoding="utf-8") for path in sorted(INCLUDE.rglob("*.cuh"))]
+    return "\n".join([version, *FLAGS, *headers])

@@ -1,0 +1,95 @@
+"""The calls into NVIDIA's driver, which torch has loaded already."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
+
+LIBRARY = "libcuda.so.1"
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
+_SIGNATURES: dict[str, list[type]] = {
+    "cuInit": [c_uint],
+    "cuDeviceGet": [POINTER(c_int), c_int],
+    "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
+    "cuCtxPushCurrent_v2": [c_void_p],
+    "cuCtxPopCurrent_v2": [POINTER(c_void_p)],
+    "cuModuleLoadData": [POINTER(c_void_p), c_char_p],
+    "cuModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
+    "cuFuncSetAttribute": [c_void_p, c_int, c_int],
+    "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
+    "cuGetErrorString": [c_int, POINTER(c_char_p)],
+}
+
+
+class CudaError(RuntimeError):
+    """The driver refused a call."""
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    driver = ctypes.CDLL(LIBRARY)
+    for name, types in _SIGNATURES.items():
+        getattr(driver, name).argtypes = types
+    return driver
+
+
+def _call(name: str, *arguments: object, about: str = "") -> None:
+    if code := getattr(_driver(), name)(*arguments):
+        text = c_char_p()
+        _driver().cuGetErrorString(code, byref(text))
+        raise CudaError(f"CUDA error: {(text.value or b'unknown').decode()} ({code}) in {name}{about}")
+
+
+class _Context:
+    """A device's primary context, which is torch's. A thread may have another one current, or none."""
+
+    def __init__(self, index: int) -> None:
+        device, self._handle = c_int(), c_void_p()
+        _call("cuInit", 0)
+        _call("cuDeviceGet", byref(device), index)
+        _call("cuDevicePrimaryCtxRetain", byref(self._handle), device)
+
+    def __enter__(self) -> None:
+        _call("cuCtxPushCurrent_v2", self._handle)
+
+    def __exit__(self, *_: object) -> None:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+_context = functools.cache(_Context)
+_shared_bytes_allowed: dict[int | None, int] = {}
+
+
+@functools.cache
+def _module(cubin: bytes, device: int) -> c_void_p:
+    """Never unloaded, as a CUDA graph may hold its kernels."""
+    module = c_void_p()
+    _call("cuModuleLoadData", byref(module), cubin)
+    return module
+
+
+class Launcher:
+    """One kernel on one device, with its grid, block and dynamic shared memory."""
+
+    def __init__(
+        self, cubin: bytes, name: str, device: int, grid: Sequence[int], block: Sequence[int], shared: int
+    ) -> None:
+        self._context = _context(device)
+        self._about = f" for {name}, grid {tuple(grid)}, block {tuple(block)}, {shared} bytes of shared memory"
+        function = c_void_p()
+        with self._context:
+            _call("cuModuleGetFunction", byref(function), _module(cubin, device), name.encode())
+            # Static and dynamic memory over 48 KB needs asking. Steps may share a kernel, so never lower it.
+            if shared > _shared_bytes_allowed.get(function.value, 0):
+                _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared, about=self._about)
+                _shared_bytes_allowed[function.value] = shared
+        self._head = (function, *map(c_uint, [*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared]))
+
+    def __call__(self, stream: int, arguments: Sequence[int]) -> None:
+        """Every argument has 64 bits. The driver copies them before it returns, also into a graph."""
+        count = len(arguments)
+        table = (ctypes.c_int64 * (2 * count))()  # their addresses, then themselves
+        first = ctypes.addressof(table) + 8 * count
+        table[:] = [*range(first, first + 8 * count, 8), *arguments]
+        with self._context:
+            _call("cuLaunchKernel", *self._head, stream, table, None, about=self._about)

@@ -1,0 +1,115 @@
+"""Runs Triton and CUDA steps: lays out the operands, allocates the results beside them, and launches."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+
+from . import cuda_driver, memory
+from .cuda_build import Binary, build_cuda
+from .program import Buffer, CudaLaunch, Launch
+
+POINTER_ALIGNMENT = 16  # promised to every kernel, for 128-bit loads
+
+
+def device_of(values: Sequence[object]) -> torch.device:
+    """The first GPU among the tensors: PyTorch lets a scalar on the CPU stand beside them."""
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    for tensor in tensors:
+        if tensor.is_cuda:
+            return tensor.device
+    if not tensors and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+class GpuStep(ABC):
+    """Called with a step's reads. Any values after those only tell the device."""
+
+    def __init__(self, reads: Sequence[str], layouts: Sequence[Buffer]) -> None:
+        self._reads = [
+            (name, layout, (tuple(layout.shape), memory.strides_of(layout), layout.dtype))
+            for name, layout in zip(reads, layouts, strict=False)
+        ]
+        self._writes = [
+            (tuple(layout.shape), memory.strides_of(layout), layout.dtype) for layout in layouts[len(reads) :]
+        ]
+
+    def __call__(self, *values: torch.Tensor) -> list[torch.Tensor]:
+        device = device_of(values)
+        reads = []
+        for (name, layout, declared), tensor in zip(self._reads, values, strict=False):
+            if (tensor.shape, tensor.stride(), tensor.dtype) != declared or tensor.device != device:
+                tensor = memory.conform(name, tensor.to(device), layout)
+            reads.append(_realigned(tensor, layout) if tensor.data_ptr() % POINTER_ALIGNMENT else tensor)
+        writes = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            for shape, strides, dtype in self._writes
+        ]
+        self.launch(device, reads, writes)
+        return writes
+
+    @abstractmethod
+    def launch(self, device: torch.device, reads: list[torch.Tensor], writes: list[torch.Tensor]) -> None: ...
+
+
+def _realigned(tensor: torch.Tensor, layout: Buffer) -> torch.Tensor:
+    strides = memory.strides_of(layout)
+    block = tensor.as_strided([memory.span(layout.shape, strides)], [1])
+    return block.clone().as_strided(layout.shape, strides)
+
+
+class TritonStep(GpuStep):
+    def __init__(self, step: Launch, layouts: Sequence[Buffer]) -> None:
+        super().__init__(step.reads, layouts)
+        self.step = step
+
+    def launch(self, device: torch.device, reads: list[torch.Tensor], writes: list[torch.Tensor]) -> None:
+        step = self.step
+        # Triton launches on the current device, wherever the tensors are. A negative index changes nothing.
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            step.kernel[tuple(step.grid)](*reads, *writes, **step.options)
+
+
+class CudaStep(GpuStep):
+    def __init__(self, step: CudaLaunch, layouts: Sequence[Buffer], source: str) -> None:
+        super().__init__(step.reads, layouts)
+        for part, sizes, least in (("grid", step.grid, 0), ("block", step.block, 1)):
+            if not 1 <= len(sizes) <= 3 or not all(least <= size < 2**31 for size in sizes):
+                raise ValueError(
+                    f"the {part} of {step.name} is {sizes}: give one to three sizes from {least} to 2**31 - 1"
+                )
+        if not 0 <= step.shared_bytes < 2**31:
+            raise ValueError(f"{step.name} asks for {step.shared_bytes} bytes of shared memory")
+        self.step, self._source, self._operands = step, source, len(layouts)
+        self.is_empty = not math.prod(step.grid)
+        self._launchers: dict[torch.device, cuda_driver.Launcher] = {}
+
+    def binary(self, architecture: str) -> Binary:
+        binary = build_cuda(self._source, architecture)
+        binary.check_signature(self.step.name, self._operands + len(self.step.sizes))
+        return binary
+
+    def launch(self, device: torch.device, reads: list[torch.Tensor], writes: list[torch.Tensor]) -> None:
+        step = self.step
+        if self.is_empty:
+            return
+        if device not in self._launchers:
+            cubin = self.binary(architecture_of(device)).cubin
+            self._launchers[device] = cuda_driver.Launcher(
+                cubin, step.name, device.index or 0, step.grid, step.block, step.shared_bytes
+            )
+        pointers = [tensor.data_ptr() for tensor in (*reads, *writes)]
+        self._launchers[device](current_stream(device), [*pointers, *step.sizes])
+
+
+def architecture_of(device: torch.device) -> str:
+    if device.type != "cuda" or torch.version.hip:
+        raise ValueError(f"a CUDA step runs on an NVIDIA GPU, but its tensors are on {device}")
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+
+
+def current_stream(device: torch.device) -> int:
+    """As Triton and Inductor ask for it: torch.cuda.current_stream takes longer than a launch."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
