@@ -19,8 +19,9 @@ class Advice(Record):
 
 class Prompt(Record):
     role: Role
-    system: str
+    system: str  # the same for many requests, so that a provider can cache it
     user: str
+    output_limit: int | None = None  # in tokens. None: the role's own
 
 
 class Reply(Record):
@@ -29,3 +30,9 @@ class Reply(Record):
     input_tokens: int
     output_tokens: int
     cut_off: bool = False  # the model ran into its limit on output
+    refused: bool = False  # by the model or by the provider's filter
+    cached_tokens: int = 0  # the part of the input that was read from the provider's cache
+
+
+class PromptTooLongError(Exception):
+    """The model's context cannot hold the prompt. Nothing was charged."""
