@@ -23,6 +23,7 @@ class Evidence(Record):
     prefetches: bool = False
     resources: tuple[KernelResources, ...] = ()  # of each GPU kernel that was compiled
     vectoriser: str = ""  # the C++ compiler's report on the source's own loops
+    on_pytorch: tuple[str, ...] = ()  # the operators that a call leaves to PyTorch
 
 
 class Evaluation(Record):
@@ -33,6 +34,8 @@ class Evaluation(Record):
     ran: bool = True  # False if it could only be compiled here: it is then neither accepted nor rejected
     warnings: tuple[str, ...] = ()
     hardware: Hardware | None = None
+    case: str | None = None  # the one that rejected it, as `check --case` takes it
+    seed: int = 0
 
     @property
     def accepted(self) -> bool:
