@@ -1,9 +1,10 @@
 """A tiny model file, and kernel files for it that need no search."""
 
+import made_up
 import torch
 
 from autokernel.capture.model_file import ModelFile
-from autokernel.core.profile import Hardware
+from autokernel.core.profile import Hardware, Placement
 from autokernel.patch.folder import folder_files
 from autokernel.runtime.fingerprint import call_signature, fingerprint
 from autokernel.runtime.gate import trace
@@ -69,13 +70,15 @@ def kernel_files(model_path, result="out"):
     return {f"graph_{name}.py": _GRAPH_FILE.format(code=code, result=result) for name, code in graphs.items()}
 
 
-def signatures_of(model_path):
-    return [call_signature(ModelFile(model_path).inputs(), {})]
+def profile_of(model_path, hardware=HARDWARE, placement=None):
+    signature = call_signature(ModelFile(model_path, placement).inputs(), {})
+    known = {"hardware": hardware, "signature": signature, "placement": placement or Placement()}
+    return made_up.profile().model_copy(update=known)
 
 
 def whole_folder(model_path, kernels=None, hardware=HARDWARE, plain_graphs=()):
     return folder_files(
-        model_path, kernels or kernel_files(model_path), hardware, signatures_of(model_path), plain_graphs
+        model_path, profile_of(model_path, hardware), kernels or kernel_files(model_path), plain_graphs
     )
 
 

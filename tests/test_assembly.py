@@ -137,9 +137,7 @@ def fine(profile, sources):
 
 def test_the_patched_model_is_the_same_model(project):
     path, profile, sources = project
-    files = folder_files(
-        path, kernel_files(profile, Selection(fine(profile, sources))), profile.hardware, [profile.signature]
-    )
+    files = folder_files(path, profile, kernel_files(profile, Selection(fine(profile, sources))))
     patch, before = make_patch(path, files), path.read_bytes()
     subprocess.run(["git", "apply"], input=patch, cwd=path.parent, check=True)
     try:
@@ -161,7 +159,7 @@ def test_any_selection_computes_the_model(project):
     assert any(f"kernels/{hotspot.name}_{hotspot.id}.py" in everything for hotspot in coarse)
     compiled = kernel_files(profile, Selection({one: sources[one]}, inductor=True))
     assert any("@through_inductor" in text for text in compiled.values())
-    with Trials(path, profile.hardware) as trials:
+    with Trials(path, profile) as trials:
         for files in (everything, kernel_files(profile, Selection({one: sources[one]})), compiled):
             assert trials.check(files) is None
 

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 import torch
-from patch_fixtures import HARDWARE, MODEL, kernel_files, signatures_of, whole_folder, write_model
+from patch_fixtures import MODEL, kernel_files, profile_of, whole_folder, write_model
 
 from autokernel.core.errors import SetupError
 from autokernel.core.progress import Progress
@@ -79,7 +79,7 @@ def test_kernels_are_judged_against_real_baselines_away_from_the_users_folder(tm
     path = write_model(tmp_path / "user", WITH_NEIGHBOURS)
     (plain, _), *kernels = kernel_files(path).items()
     before = sorted(tmp_path.rglob("*"))
-    verdict, files = judge_kernels(path, dict(kernels), HARDWARE, signatures_of(path), Progress())
+    verdict, files = judge_kernels(path, profile_of(path), dict(kernels), Progress())
     assert verdict.accepted, verdict.reason
     assert verdict.race.skipped == {}
     assert verdict.race.samples_ms.keys() == {"patched", "eager", *baselines.BASELINES}
@@ -115,7 +115,7 @@ def test_trials_check_race_free_and_outlive_a_crash(tmp_path):
     right, wrong = kernel_files(path), kernel_files(path, "out + 1")
     freed = tmp_path / "freed"
     on_free = f"\nimport weakref\nweakref.finalize(load, open, {str(freed)!r}, 'w').atexit = False\n"
-    with Trials(path, HARDWARE) as trials:
+    with Trials(path, profile_of(path)) as trials:
         assert "crashed" in trials.check(kernel_files(path, "__import__('os').abort()"))
         assert "differs" in trials.check({name: text + on_free for name, text in wrong.items()})
         assert not freed.exists()

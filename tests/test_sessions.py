@@ -56,11 +56,11 @@ class World:
             raise fault
         self.done[name] += 1
 
-    def identify(self, path):
+    def identify(self, path, placement=None):
         sources = {file.name: digest(file.read_bytes()) for file in (self.model, self.sibling)}
         return ModelIdentity(sources=sources, weights=self.weights), self.hardware
 
-    def profile_model(self, path, folder, progress):
+    def profile_model(self, path, folder, progress, placement):
         self.work("profile")
         (folder / "[bold]a.py").write_text("the problem")
         hotspot = made_up.hotspot("[bold]a", folder=folder, floor_ms=0.01)
@@ -82,7 +82,7 @@ class World:
         self.work("assemble")
         return {"kernels/a.py": elites["[bold]a"][0].source + "\n"}
 
-    def judge_kernels(self, path, kernel_files, hardware, signatures, progress):
+    def judge_kernels(self, path, profile, kernel_files, progress):
         self.work("race")
         return self.verdict, {"__init__.py": "# the patch\n", **kernel_files}
 

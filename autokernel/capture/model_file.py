@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from autokernel.capture.placement import placed_inputs, placed_model, resolve
 from autokernel.core.errors import SetupError
+from autokernel.core.profile import Placement
 from autokernel.core.record import digest
 
 
@@ -59,10 +61,14 @@ def seed_everything(seed: int) -> None:
 
 
 class ModelFile:
-    """A file that defines `Model`, `get_inputs()` and perhaps `get_init_inputs()` and `DYNAMIC_DIMS`."""
+    """A file that defines `Model`, `get_inputs()` and perhaps `get_init_inputs()` and `DYNAMIC_DIMS`.
 
-    def __init__(self, path: Path) -> None:
+    With a `placement`, the model and its inputs are moved and cast. Without, they are as the file makes them.
+    """
+
+    def __init__(self, path: Path, placement: Placement | None = None) -> None:
         self.path = path.resolve()
+        self.placement = resolve(placement) if placement else None
         if not self.path.is_file():
             raise SetupError(f"{path} is not a file. Give the path of a Python file that defines Model.")
         if str(self.path.parent) not in sys.path:
@@ -94,7 +100,13 @@ class ModelFile:
         if not isinstance(model, torch.nn.Module):
             raise SetupError(f"{self.path}: Model gives a {type(model).__name__}, not a torch.nn.Module.")
         model.eval()
-        return model
+        return self.place(model)
+
+    def place(self, model: torch.nn.Module) -> torch.nn.Module:
+        if self.placement is None:
+            return model
+        with user_code(self.path, f"moving the model to {self.placement.device}"):
+            return placed_model(model, self.placement)
 
     def inputs(self, seed: int = 0) -> list[Any]:
         seed_everything(seed)
@@ -105,7 +117,10 @@ class ModelFile:
                 f"{self.path}: get_inputs() returns a {type(inputs).__name__}. "
                 "Return a list of forward's arguments."
             )
-        return list(inputs)
+        if self.placement is None:
+            return list(inputs)
+        with user_code(self.path, f"moving the inputs to {self.placement.device}"):
+            return placed_inputs(list(inputs), self.placement)
 
     def run(self, model: torch.nn.Module, inputs: list[Any]) -> Any:
         with user_code(self.path, "calling the model on the inputs from get_inputs()"), torch.no_grad():

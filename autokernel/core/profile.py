@@ -22,6 +22,7 @@ class Hardware(Record):
     vector_isa: str
     threads: int
     torch_version: str
+    target: str | None = None  # a GPU's architecture, such as "sm_90"
 
 
 class Ceilings(Record):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from autokernel.capture.model_file import ModelFile
+from autokernel.core.profile import Placement
 from autokernel.harness.model_check import ModelCheck
 from autokernel.harness.race import race_models
 from autokernel.runtime.fingerprint import fingerprint
@@ -23,9 +24,9 @@ Graphs = dict[str, Callable[..., Any]]  # by fingerprint
 class ModelTrials:
     """A variant is the name of a package of kernel files in the folder given to `load`."""
 
-    def load(self, model_path: Path, variants_folder: Path, threads: int) -> None:
+    def load(self, model_path: Path, variants_folder: Path, threads: int, placement: Placement) -> None:
         torch.set_num_threads(threads)
-        file = ModelFile(model_path)
+        file = ModelFile(model_path, placement)
         model = file.build()
         sys.path.append(str(variants_folder))
         self._folder = variants_folder

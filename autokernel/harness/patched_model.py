@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from autokernel.capture.model_file import ModelFile
+from autokernel.capture.placement import resolve
 from autokernel.core.errors import SetupError
+from autokernel.core.profile import Placement
 from autokernel.core.race import RaceResult
 from autokernel.harness.baselines import BASELINES, compile_baseline
 from autokernel.harness.model_check import ModelCheck, without_patch
@@ -19,7 +21,8 @@ _PATIENCE_S = 40
 class PatchedModel:
     """Call `load`, `check`, `add_baseline` for each of `baseline_names`, then `race`."""
 
-    def load(self, path: Path) -> None:
+    def load(self, path: Path, device: str | None = None, dtype: str | None = None) -> None:
+        """`device` and `dtype` default to what the patch records."""
         file = ModelFile(path)
         self._model = file.build()
         if not hasattr(self._model.forward, "kernels"):
@@ -27,6 +30,13 @@ class PatchedModel:
                 f"{path} is not patched. Run `autokernel export --patch FILE` and `git apply FILE` first."
             )
         self._kernels = self._model.forward.kernels
+        recorded = getattr(
+            self._kernels, "placement", {"device": "cpu", "dtype": None}
+        )  # older patches lack it
+        file.placement = resolve(
+            Placement(device=device or recorded["device"], dtype=dtype or recorded["dtype"])
+        )
+        file.place(self._model)
         self._check = ModelCheck(file, self._model)
         self._first_graphs: list[str] | None = None
         self._contenders: dict[str, Callable[..., Any]] = {

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from autokernel.core.errors import SetupError
-from autokernel.core.profile import Hardware
+from autokernel.core.profile import Profile
 from autokernel.core.record import digest
 from autokernel.patch.render import render
 
@@ -30,7 +30,7 @@ def runtime_files() -> dict[str, str]:
     return {
         path.relative_to(_RUNTIME.parent).as_posix(): path.read_text(encoding="utf-8")
         for path in sorted(_RUNTIME.rglob("*"))
-        if path.suffix in (".py", ".h", ".cpp")
+        if path.suffix in (".py", ".h", ".cpp", ".cuh", ".cu")
     }
 
 
@@ -40,17 +40,17 @@ def graphs_with_kernels(kernel_files: Files) -> list[str]:
 
 def folder_files(
     model_path: Path,
+    profile: Profile,
     kernel_files: Files,
-    hardware: Hardware,
-    signatures: Sequence[str],
     plain_graphs: Sequence[str] = (),
 ) -> dict[str, str]:
-    """`signatures` are the verified calls. `plain_graphs` are the model's graphs that have no kernels."""
+    """`plain_graphs` are the model's graphs that have no kernels."""
     values = {
         "model_name": model_path.name,
         "folder": folder_name(model_path),
-        "hardware": hardware,
-        "signatures": list(signatures),
+        "hardware": profile.hardware,
+        "dtype": profile.placement.dtype,
+        "signatures": [profile.signature],
         "graphs": graphs_with_kernels(kernel_files),
         "plain_graphs": sorted(plain_graphs),
     }

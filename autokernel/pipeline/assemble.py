@@ -42,7 +42,7 @@ def assemble(
     }
     usable = {name: found for name, found in usable.items() if found}
     hotspots = [hotspot for hotspot in profile.hotspots if hotspot.id in usable]
-    with progress.step("Assembling the winners"), Trials(model_path, profile.hardware) as trials:
+    with progress.step("Assembling the winners"), Trials(model_path, profile) as trials:
         first = [hotspot for hotspot in hotspots if hotspot.grain == "fine"] or hotspots
         selection = _correct_subset(trials, profile, [(h, usable[h.id][0].source) for h in first], progress)
         deadline = time.monotonic() + _TRIALS_S

@@ -86,7 +86,7 @@ def _check_model(session: Session, progress: Progress) -> bool:
         return True
     identity.require_same_sources(session)
     with progress.step("Checking that the model is unchanged"):
-        model, hardware = identify(session.settings.model_path)
+        model, hardware = identify(session.settings.model_path, session.settings.placement)
     identity.require_same_weights(session, model)
     if hardware != session.profile.hardware:
         before = dict(session.profile.hardware)

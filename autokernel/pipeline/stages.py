@@ -28,7 +28,7 @@ def measure(session: Session, progress: Progress) -> None:
     folder = home / str(session.profiles)
     shutil.rmtree(folder, ignore_errors=True)  # what a killed capture left
     folder.mkdir(parents=True)
-    profile = profile_model(session.settings.model_path, folder, progress)
+    profile = profile_model(session.settings.model_path, folder, progress, session.settings.placement)
     require_room(session.folder.path, " ".join(profile.notes))
 
     def portable(hotspot: Hotspot) -> Hotspot:
@@ -91,13 +91,7 @@ def _assemble(session: Session, progress: Progress) -> None:
 def _race(session: Session, progress: Progress) -> None:
     assert session.profile is not None and session.assembled is not None
     kernel_files = session.load_files(session.assembled.kernel_files)
-    verdict, files = judge_kernels(
-        session.settings.model_path,
-        kernel_files,
-        session.profile.hardware,
-        [session.profile.signature],
-        progress,
-    )
+    verdict, files = judge_kernels(session.settings.model_path, session.profile, kernel_files, progress)
     # A full disk must neither fail the kernels nor take a baseline out of their way.
     failures = " ".join([verdict.reason, *(verdict.race.skipped.values() if verdict.race else ())])
     require_room(session.folder.path, failures)

@@ -2,12 +2,12 @@
 
 import json
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from autokernel.core.errors import SetupError
-from autokernel.core.profile import Hardware
+from autokernel.core.profile import Profile
 from autokernel.core.progress import Progress
 from autokernel.core.race import ModelVerdict
 from autokernel.core.record import digest
@@ -22,22 +22,28 @@ _BASELINE_LIMIT_S = 1200
 
 
 def judge_kernels(
-    model_path: Path, kernel_files: Files, hardware: Hardware, signatures: Sequence[str], progress: Progress
+    model_path: Path, profile: Profile, kernel_files: Files, progress: Progress
 ) -> tuple[ModelVerdict, dict[str, str]]:
     """The verdict on a patched copy of the model file, and the files of that patch's folder."""
-    files = folder_files(model_path, kernel_files, hardware, signatures)
+    files = folder_files(model_path, profile, kernel_files)
     with tempfile.TemporaryDirectory(prefix="autokernel-patched-") as root:
-        verdict, plain_graphs = _judge(write_patched_copy(model_path, files, Path(root)), progress)
+        copy = write_patched_copy(model_path, files, Path(root))
+        verdict, plain_graphs = _judge(copy, progress, profile.placement.device, profile.placement.dtype)
     # Those graphs ran as they are in the check too. Naming them only stops them counting as misses.
-    return verdict, folder_files(model_path, kernel_files, hardware, signatures, plain_graphs)
+    return verdict, folder_files(model_path, profile, kernel_files, plain_graphs)
 
 
-def verify(patched_model_path: Path, progress: Progress) -> ModelVerdict:
-    return _judge(patched_model_path, progress)[0]
+def verify(
+    patched_model_path: Path, progress: Progress, device: str | None = None, dtype: str | None = None
+) -> ModelVerdict:
+    """`device` and `dtype` default to what the patch records."""
+    return _judge(patched_model_path, progress, device, dtype)[0]
 
 
-def _judge(path: Path, progress: Progress) -> tuple[ModelVerdict, list[str]]:
-    with _Contest(path) as contest:
+def _judge(
+    path: Path, progress: Progress, device: str | None, dtype: str | None
+) -> tuple[ModelVerdict, list[str]]:
+    with _Contest(path, device, dtype) as contest:
         try:
             with progress.step("Checking the patched model"):
                 fault = contest.start()
@@ -60,14 +66,14 @@ def _judge(path: Path, progress: Progress) -> tuple[ModelVerdict, list[str]]:
 class _Contest:
     """A worker that holds the patched model and its baselines, and is set up again if a baseline kills it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, device: str | None, dtype: str | None) -> None:
         self.skipped: dict[str, str] = {}
-        self._path = path
+        self._path, self._device, self._dtype = path, device, dtype
         self._compiled: list[str] = []
         self._worker = _start(_PATCHED_MODEL)
 
     def start(self) -> str | None:
-        _load(self._worker, "load", self._path)
+        _load(self._worker, "load", self._path, self._device, self._dtype)
         return self.call("check")
 
     def call(self, method: str, *args: object) -> Any:
@@ -101,9 +107,9 @@ class _Contest:
 class Trials:
     """Tries kernel files in the whole model, which is loaded and traced once unless a variant crashes it."""
 
-    def __init__(self, model_path: Path, hardware: Hardware) -> None:
+    def __init__(self, model_path: Path, profile: Profile) -> None:
         self._model_path = model_path
-        self._threads = hardware.threads
+        self._threads, self._placement = profile.hardware.threads, profile.placement
         self._variants = tempfile.TemporaryDirectory(prefix="autokernel-trials-")
         self._worker: Worker | None = None
 
@@ -122,7 +128,14 @@ class Trials:
     def _ready(self) -> Worker:
         if self._worker is None or not self._worker.alive:
             self._worker = _start(_MODEL_TRIALS)
-            _load(self._worker, "load", self._model_path, Path(self._variants.name), self._threads)
+            _load(
+                self._worker,
+                "load",
+                self._model_path,
+                Path(self._variants.name),
+                self._threads,
+                self._placement,
+            )
         return self._worker
 
     def _write(self, kernel_files: Files) -> str:

@@ -20,7 +20,7 @@ _TORCH = Path(torch.__file__).parent
 
 
 def rank_hotspots(
-    graphs: Sequence[CapturedGraph], times: Times, ceilings: Ceilings, folder: Path
+    graphs: Sequence[CapturedGraph], times: Times, ceilings: Ceilings, folder: Path, device: torch.device
 ) -> list[Hotspot]:
     equal: dict[str, list[Region]] = {}
     for graph in graphs:
@@ -42,7 +42,7 @@ def rank_hotspots(
                 grain="coarse" if first.parts else "fine",
                 parts=tuple(part.id for part in first.parts),
                 occurrences=tuple(region.occurrence() for region in regions),
-                problem=problems[first.id],
+                problem=problems[first.id].model_copy(update={"device": device.type}),
                 calls=calls,
                 share=total_ms / times.whole_ms,
                 eager_ms=total_ms / calls,

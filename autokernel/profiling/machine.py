@@ -12,6 +12,7 @@ from autokernel.core.profile import Ceilings, Hardware
 from autokernel.harness.timing import Contender, interleave
 from autokernel.runtime import Buffer, Kernel, Program
 from autokernel.runtime.build import BuildError
+from autokernel.runtime.chip import gpu_target
 from autokernel.runtime.executable import Executable
 from autokernel.runtime.memory import arena
 
@@ -32,6 +33,7 @@ def describe_hardware(device: torch.device) -> Hardware:
         vector_isa=torch.backends.cpu.get_cpu_capability(),
         threads=torch.get_num_threads(),
         torch_version=str(torch.__version__),
+        target=gpu_target(device) if on_gpu else None,
     )
 
 

@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_leaves
 from autokernel.capture.graphs import CapturedGraph, capture
 from autokernel.capture.identity import source_hashes, weights_hash
 from autokernel.capture.model_file import ModelFile
-from autokernel.core.profile import Hardware, ModelIdentity, Profile
+from autokernel.capture.placement import resolve
+from autokernel.core.profile import Hardware, ModelIdentity, Placement, Profile
 from autokernel.profiling.hotspots import rank_hotspots
 from autokernel.profiling.machine import describe_hardware, highest, measure_ceilings
 from autokernel.profiling.measure import measure
@@ -18,8 +19,9 @@ from autokernel.runtime.fingerprint import call_signature
 class Profiler:
     """Call `load`, `capture` and `profile`, in that order."""
 
-    def load(self, model_path: Path) -> tuple[ModelIdentity, Hardware]:
-        self._file = ModelFile(model_path)
+    def load(self, model_path: Path, placement: Placement) -> tuple[ModelIdentity, Hardware]:
+        self._placement = resolve(placement)
+        self._file = ModelFile(model_path, self._placement)
         self._model = self._file.build()
         self._inputs = self._file.inputs()
         # A call may write to buffers, and may import further files.
@@ -28,7 +30,7 @@ class Profiler:
         self._identity = ModelIdentity(sources=source_hashes(self._file.path), weights=weights)
         held = [*self._model.parameters(), *self._model.buffers(), *tree_leaves(self._inputs)]
         tensors = [tensor for tensor in held if isinstance(tensor, torch.Tensor)]
-        self._device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+        self._device = torch.device(self._placement.device)
         largest = max(filter(torch.is_floating_point, tensors), key=torch.numel, default=torch.empty(0))
         self._dtype = str(largest.dtype).removeprefix("torch.")
         return self._identity, describe_hardware(self._device)
@@ -56,7 +58,8 @@ class Profiler:
             signature=call_signature(self._file.inputs(), {}),
             eager_ms=times.model_ms,
             graphs=tuple(graph.record for graph in self._graphs),
-            hotspots=tuple(rank_hotspots(self._graphs, times, ceilings, folder)),
+            hotspots=tuple(rank_hotspots(self._graphs, times, ceilings, folder, self._device)),
+            placement=self._placement,
             notes=tuple(self._notes),
         )
 

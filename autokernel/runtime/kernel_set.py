@@ -5,7 +5,7 @@ import importlib
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,8 +39,12 @@ class KernelSet:
         graphs: Sequence[str],
         plain_graphs: Sequence[str],
         signatures: Sequence[str],
+        placement: Mapping[str, str | None],
+        target: str | None,
         vector_isa: str,
     ) -> None:
+        self.placement = placement  # the device, and the dtype that the model was cast to
+        self._target = target
         self.entries: dict[Hashable, Callable[..., Any]] = {}  # the gates' traced functions
         self.unknown_graphs: set[str] = set()
         self.first_misses: dict[str, Miss] = {}  # by kind

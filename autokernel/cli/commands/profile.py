@@ -1,14 +1,26 @@
 """`autokernel profile`."""
 
+from typing import Annotated
+
+import typer
+
 from autokernel.cli.arguments import Json, ModelPath
 from autokernel.cli.exits import guarded
 
 
 @guarded()
-def profile(model: ModelPath, as_json: Json = False) -> None:
+def profile(
+    model: ModelPath,
+    device: Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda or cuda:N.")] = "auto",
+    dtype: Annotated[
+        str | None, typer.Option(metavar="T", help="Cast to float32, float16 or bfloat16.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
     """Show where a model spends its time, and what each hotspot could gain."""
     from autokernel.cli.progress import ConsoleProgress
     from autokernel.cli.views.profile import show
+    from autokernel.core.profile import Placement
     from autokernel.pipeline.profile import profile
 
-    show(profile(model, ConsoleProgress()), as_json)
+    show(profile(model, ConsoleProgress(), Placement(device=device, dtype=dtype)), as_json)
