@@ -1,0 +1,116 @@
+// Reductions in fp32, in a fixed order, and teams of threads that share a row.
+#pragma once
+#include "ak/cuda/pack.cuh"
+
+namespace ak {
+
+struct Sum {
+  static AK_DEVICE float identity() { return 0.f; }
+  static AK_DEVICE float combine(float a, float b) { return a + b; }
+};
+struct Max {
+  static AK_DEVICE float identity() { return -INFINITY; }
+  static AK_DEVICE float combine(float a, float b) { return maximum(a, b); }
+};
+struct Min {
+  static AK_DEVICE float identity() { return INFINITY; }
+  static AK_DEVICE float combine(float a, float b) { return minimum(a, b); }
+};
+
+template <class Op, int N>
+AK_DEVICE float across_lanes(Pack<float, N> pack) {
+  AK_UNROLL for (int width = N / 2; width; width /= 2) {
+    AK_UNROLL for (int lane = 0; lane < width; ++lane) pack[lane] = Op::combine(pack[lane], pack[lane + width]);
+  }
+  return pack[0];
+}
+
+// Each run of THREADS neighbouring threads, a power of two, gets its total.
+// The whole warp must call it, and with more than 32 threads the whole block.
+template <class Op, int THREADS>
+AK_DEVICE float across_threads(float value) {
+  AK_UNROLL for (int distance = least(THREADS, 32) / 2; distance; distance /= 2)
+    value = Op::combine(value, __shfl_xor_sync(~0u, value, distance));
+  if constexpr (THREADS > 32) {
+    constexpr int warps = THREADS / 32;
+    __shared__ float totals[32];
+    __syncthreads();  // the last reduction's totals may still be read
+    if (threadIdx.x % 32 == 0) totals[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = across_threads<Op, warps>(totals[threadIdx.x / THREADS * warps + threadIdx.x % warps]);
+  }
+  return value;
+}
+
+// Combines the packs f(0) ... f(COUNT - 1) lane by lane, in one thread.
+// UNROLL terms are loaded together. Long sums go in three levels, which keeps rounding errors small.
+template <class Op, auto COUNT, int UNROLL, class F>
+AK_DEVICE auto fold(F f) {
+  using Index = decltype(COUNT);
+  constexpr int N = decltype(f(COUNT))::size;
+  constexpr Index group = COUNT <= UNROLL ? UNROLL : 32 * UNROLL, whole = COUNT / UNROLL * UNROLL;
+  const auto nothing = each<N>([](int) { return Op::identity(); });
+  const auto add = [](Pack<float, N>& total, const Pack<float, N>& term) {
+    AK_UNROLL for (int lane = 0; lane < N; ++lane) total[lane] = Op::combine(total[lane], term[lane]);
+  };
+  const auto run = [&](Index first, int count) {
+    auto total = f(first);
+    AK_UNROLL for (int i = 1; i < UNROLL; ++i) if (i < count) add(total, f(first + i));
+    return total;
+  };
+  if constexpr (COUNT <= UNROLL) return run(0, COUNT);
+  auto total = nothing;
+  _Pragma("unroll 1") for (Index begin = 0; begin < whole; begin += group) {
+    auto part = nothing;
+    _Pragma("unroll 1") for (Index first = begin; first < least(begin + group, whole); first += UNROLL)
+      add(part, run(first, UNROLL));
+    add(total, part);
+  }
+  if constexpr (whole < COUNT) add(total, run(whole, COUNT - whole));
+  return total;
+}
+
+// THREADS threads, a power of two, that work on one of PIECES pieces of one of ROWS rows.
+// The grid has ceil(ROWS * PIECES * THREADS / BLOCK) blocks of BLOCK threads. A thread past the end of
+// anything repeats the last element and drops the result, so loads need no mask and barriers are safe.
+template <auto ROWS, int THREADS, int BLOCK, decltype(ROWS) PIECES = 1>
+struct Team {
+  using Index = decltype(ROWS);
+  Index row, piece;
+  int member;
+  bool active;
+
+  AK_DEVICE Team() {
+    constexpr int teams = BLOCK / THREADS;
+    const Index team = Index(blockIdx.x) * teams + (teams > 1 ? int(threadIdx.x / THREADS) : 0);
+    active = ROWS * PIECES % teams == 0 || team < ROWS * PIECES;
+    row = active ? team / PIECES : ROWS - 1;
+    piece = team % PIECES;
+    member = threadIdx.x % THREADS;
+  }
+
+  // The total of all lanes of the packs f(0) ... f(COUNT - 1), in every thread.
+  template <class Op, Index COUNT, int UNROLL, class F>
+  AK_DEVICE float reduce(F f) const {
+    const auto packs = fold<Op, ceil_div(COUNT, THREADS), UNROLL>([&](Index step) {
+      const Index i = step * THREADS + member;
+      const bool inside = step < COUNT / THREADS || i < COUNT;
+      const float total = across_lanes<Op>(f(inside ? i : COUNT - 1));
+      return Pack<float, 1>{{inside ? total : Op::identity()}};
+    });
+    return across_threads<Op, THREADS>(packs[0]);
+  }
+
+  // Calls f(i, inside) for this thread's share of [0, COUNT). It may store only if `inside`.
+  template <Index COUNT, int UNROLL, class F>
+  AK_DEVICE void for_each(F f) const {
+    constexpr Index steps = ceil_div(ceil_div(COUNT, THREADS), PIECES);
+    _Pragma("unroll UNROLL") for (Index step = 0; step < steps; ++step) {
+      const Index i = (piece * steps + step) * THREADS + member;
+      const bool inside = (PIECES - 1) * steps + step < COUNT / THREADS || i < COUNT;
+      f(inside ? i : COUNT - 1, inside && active);
+    }
+  }
+};
+
+}  // namespace ak
