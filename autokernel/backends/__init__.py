@@ -1,9 +1,9 @@
 """Builds and inspects the kernels of each language."""
 
 import importlib.util
-import re
 import sys
 
+from autokernel.backends import targets
 from autokernel.core.errors import SetupError
 from autokernel.core.evaluation import Backend
 
@@ -15,13 +15,19 @@ def require(backend: Backend, target: str | None = None) -> None:
 
         if target is not None:
             raise SetupError(
-                f"The target {target} is for Triton. C++ is built for this machine: leave it out."
+                f"The target {target} is for Triton or CUDA. C++ is built for this machine: leave it out."
             )
         try:
             find_compiler()
         except BuildError as error:
             raise SetupError(str(error)) from error
+        return
+    is_nvidia = target is None or targets.find(target).is_nvidia
+    if backend == "cuda":
+        if not is_nvidia:
+            raise SetupError(f"CUDA does not compile for AMD's {target}. Use --backend triton.")
+        from autokernel.backends import cuda  # imports torch
+
+        cuda.require(target)
     elif importlib.util.find_spec("triton") is None:
         raise SetupError(f"The triton back end needs Triton. Run: {sys.executable} -m pip install triton")
-    elif target is not None and not re.fullmatch(r"sm_\d{2,3}", target):
-        raise SetupError(f"{target!r} is not a GPU target. Name an NVIDIA architecture, such as sm_90.")
