@@ -1,1 +1,1 @@
-"""Child processes with time and memory limits."""
+"""Child processes with limits, and the containment of those that run candidate code."""

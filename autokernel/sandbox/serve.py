@@ -1,32 +1,34 @@
 """The child's side of a Worker."""
 
-import pickle
 import pkgutil
+import socket
 import sys
 import traceback
-from multiprocessing.connection import Connection
 
 from autokernel.core.errors import SetupError
+from autokernel.sandbox.channel import Channel
+
+DESCRIPTOR = 3
 
 
-def send(connection: Connection, message: object) -> None:
-    # Connection.send would move tensors to shared memory, where the other side could change them.
-    connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
-
-
-def serve(target: str, connection: Connection) -> None:
+def serve(target: str, connection: socket.socket) -> None:
+    del sys.argv[1:]  # a model file may parse its arguments at import
+    connection.set_inheritable(False)
+    channel = Channel(connection)
     hosted = pkgutil.resolve_name(target)()
     while True:
-        method, args = connection.recv()
+        method, args, contained = channel.receive()
         try:
-            send(connection, (None, getattr(hosted, method)(*args)))
-        except (SetupError, OSError) as error:
-            send(connection, (error, None))
+            channel.send(("value", getattr(hosted, method)(*args)))
         except Exception as error:
-            send(connection, ("".join(traceback.format_exception(error, limit=-4)), None))
+            if isinstance(error, SetupError | OSError) and not contained:
+                channel.send(("raise", error))
+            elif isinstance(error, SetupError):
+                channel.send(("setup", str(error)))
+            else:
+                channel.send(("error", "".join(traceback.format_exception(error, limit=-4))))
+        del args
 
 
 if __name__ == "__main__":
-    target, descriptor = sys.argv[1:]
-    del sys.argv[1:]  # a model file may parse its arguments at import
-    serve(target, Connection(int(descriptor)))
+    serve(sys.argv[1], socket.socket(fileno=DESCRIPTOR))

@@ -2,24 +2,32 @@
 
 import contextlib
 import os
-import re
-import signal
-import subprocess
-import sys
+import select
+import shutil
+import socket
 import tempfile
+import threading
 import time
-from collections.abc import Mapping
-from multiprocessing.connection import Pipe
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import psutil
 
 from autokernel.core.errors import SetupError
-from autokernel.sandbox.serve import send
+from autokernel.sandbox.channel import Channel
+from autokernel.sandbox.codec import CodecError
+from autokernel.sandbox.folder import furnish, lock_folder
+from autokernel.sandbox.keeper import Orders
+from autokernel.sandbox.keys import environment_without_secrets, key_files
+from autokernel.sandbox.level import containment, has_overlays
+from autokernel.sandbox.warm import fork_keeper
 
-OUTPUT_LIMIT_BYTES = 64 << 20
-_POLL_S = 0.25
-_SECRET = re.compile(r"KEY|TOKEN(?!IZER)|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
+__all__ = ["Worker", "WorkerDiedError", "WorkerError", "environment_without_secrets"]
+
+_LAST_WORDS_S = 5.0
+_CLEARING_UP_S = 30.0
+_ERROR_CHARACTERS = 20_000
 
 
 class WorkerError(Exception):
@@ -30,67 +38,109 @@ class WorkerDiedError(WorkerError):
     """The worker crashed, or was killed for passing a limit."""
 
 
-def environment_without_secrets() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not _SECRET.search(name)}
+class ClaimedSetupError(WorkerError, SetupError):
+    """A contained worker raised SetupError. A candidate can do that too, so it need not end the run."""
 
 
 class Worker:
-    """Hosts one instance of `target` ("package.module:Class"), built with no arguments."""
+    """Hosts one instance of `target` ("package.module:Class"), built with no arguments.
+
+    The target's module and `preload` are imported once for all workers, and must compute nothing then.
+    With a `prefix`, such as a sanitizer's command line, a new Python starts under that command instead.
+
+    A `contained` worker may run candidate code: see docs/containment.md. It writes in `folder`, which ends
+    with it, and in `writable`. It sees the folders in `borrowed` (by the variable that names each to it)
+    as they are, and its changes to them are dropped. The .env files around `projects` are hidden from it.
+    """
 
     def __init__(
-        self, target: str, *, env: Mapping[str, str] | None = None, memory_limit_bytes: int | None = None
+        self,
+        target: str,
+        *,
+        env: Mapping[str, str] | None = None,
+        memory_limit_bytes: int | None = None,
+        preload: Sequence[str] = (),
+        prefix: Sequence[str] = (),
+        contained: bool = False,
+        writable: Sequence[Path] = (),
+        borrowed: Mapping[str, Path] | None = None,
+        projects: Sequence[Path] = (),
     ) -> None:
-        self._memory_limit_bytes = memory_limit_bytes or int(psutil.virtual_memory().total * 0.8)
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by close)
-        self._connection, theirs = Pipe()
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "autokernel.sandbox.serve", target, str(theirs.fileno())],
-            stdin=subprocess.DEVNULL,
-            stdout=self._output,
-            stderr=self._output,
-            pass_fds=[theirs.fileno()],
-            env=env,
-            start_new_session=True,
+        memory_limit_bytes = memory_limit_bytes or int(psutil.virtual_memory().total * 0.8)
+        environment = dict(os.environ if env is None else env)
+        modules = [*preload, target.partition(":")[0]]
+        walled = contained and containment().level == "bubblewrap"
+        self._folder = Path(tempfile.mkdtemp(prefix="autokernel-")).resolve() if contained else None
+        walls, hidden = None, []
+        if contained:
+            environment = environment_without_secrets(environment)
+            environment |= furnish(self.folder, environment)
+            environment |= {variable: str(path) for variable, path in (borrowed or {}).items()}
+        if walled:
+            walls = self._walls(writable, list((borrowed or {}).values()))
+            hidden = key_files([Path.cwd(), *projects])
+        (control, their_control), (calls, their_calls) = socket.socketpair(), socket.socketpair()
+        self._keeper = Channel(control)
+        self._channel = Channel(calls, memory_limit_bytes // 2 if contained else None)
+        self._closing = threading.Lock()
+        self._called = False
+        self._report: tuple[str, str] | None = None
+        with their_control, their_calls:
+            fork_keeper(
+                modules, os.environ if env is None else env, [their_control.fileno(), their_calls.fileno()]
+            )
+        orders = Orders(
+            target, list(prefix), environment, Path.cwd(), memory_limit_bytes, self._folder, walls, hidden
         )
-        theirs.close()
-        # The guard's input closes when this process ends, even by SIGKILL. It then kills the worker's
-        # whole group, compilers included.
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", f"read _; kill -9 -{self._process.pid}"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        self._keeper.send(tuple(orders))
+
+    @property
+    def folder(self) -> Path:
+        assert self._folder is not None, "only a contained worker has a folder"
+        return self._folder
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        return self._report is None and not self._keeper_speaks(0)
 
     def call(self, method: str, *args: object, timeout_s: float) -> Any:
-        """Calls a method there. A SetupError or OSError raised there is raised here as it is."""
+        """Calls a method there. Unless it is contained, its SetupError or OSError is raised here as it is."""
+        self._called = True
+        self._channel.deadline = time.monotonic() + timeout_s
         try:
-            send(self._connection, (method, args))
-            self._wait(timeout_s)
-            error, value = self._connection.recv()
-        except (EOFError, ConnectionError):
-            raise self._died(self._describe_exit()) from None
-        if isinstance(error, SetupError | OSError):
-            raise error
-        if error is not None:
-            raise WorkerError(error)
-        return value
+            self._channel.send((method, args, self._folder is not None))
+            reply = self._channel.receive()
+        except TimeoutError:
+            raise self._died(f"did not finish within {timeout_s:.0f} s") from None
+        except CodecError as error:
+            raise self._died(f"answered with {error}") from None
+        except (EOFError, OSError):
+            ended = self._report is not None or self._keeper_speaks(_LAST_WORDS_S)
+            raise self._died(None if ended else "closed its connection") from None
+        match reply:
+            case ("value", value):
+                return value
+            case ("raise", SetupError() | OSError() as raised):
+                raise raised
+            case ("setup", str(message)):
+                raise ClaimedSetupError(message[:_ERROR_CHARACTERS])
+            case ("error", str(message)):
+                raise WorkerError(message[-_ERROR_CHARACTERS:])
+        raise self._died("answered with a malformed value")
 
     def close(self) -> None:
-        self._guard.kill()
-        self._guard.wait()
-        if self._guard.stdin and not self._guard.stdin.closed:
-            self._guard.stdin.close()
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        self._connection.close()
-        self._output.close()
+        """Ends it and all that it started, and waits until their memory is free. Any thread may call this."""
+        with self._closing:
+            if self._report is not None:
+                return
+            self._report = "was killed", ""
+            with contextlib.suppress(EOFError, OSError), self._keeper.socket, self._channel.socket:
+                self._keeper.socket.shutdown(socket.SHUT_WR)
+                if self._called:
+                    self._keeper.deadline = time.monotonic() + _CLEARING_UP_S
+                    self._report = self._keeper.receive()
+            if self._folder is not None:
+                shutil.rmtree(self._folder, ignore_errors=True)
 
     def __enter__(self) -> Self:
         return self
@@ -98,31 +148,29 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _wait(self, timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
-        process = psutil.Process(self._process.pid)
-        while not self._connection.poll(_POLL_S):
-            if not self.alive:
-                raise EOFError
-            if time.monotonic() > deadline:
-                raise self._died(f"did not finish within {timeout_s:.0f} s")
-            if process.memory_info().rss > self._memory_limit_bytes:
-                raise self._died(f"used more than {self._memory_limit_bytes / 2**30:.1f} GiB of memory")
-            if self._output_bytes() > OUTPUT_LIMIT_BYTES:
-                raise self._died(f"printed more than {OUTPUT_LIMIT_BYTES >> 20} MiB")
+    def _walls(self, writable: Sequence[Path], borrowed: Sequence[Path]) -> list[str]:
+        options = ["--bind", str(self.folder / "shm"), "/dev/shm"]
+        for index, path in enumerate(path.resolve() for path in borrowed):
+            path.mkdir(parents=True, exist_ok=True)
+            if has_overlays():
+                options += ["--overlay-src", str(path), "--tmp-overlay", str(path)]
+            else:
+                options += ["--bind", str(shutil.copytree(path, self.folder / str(index))), str(path)]
+        for path in (self.folder, lock_folder(), *writable):
+            options += ["--bind", str(path.resolve()), str(path.resolve())]
+        return options
 
-    def _describe_exit(self) -> str:
-        try:
-            code = self._process.wait(timeout=5)
-        except subprocess.TimeoutExpired:
-            return "closed its connection"
-        return f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+    def _keeper_speaks(self, seconds: float) -> bool:
+        poll = select.poll()
+        with contextlib.suppress(ValueError):  # another thread has closed it
+            poll.register(self._keeper.socket, select.POLLIN)
+            return bool(poll.poll(seconds * 1000))
+        return True
 
-    def _output_bytes(self) -> int:
-        return os.fstat(self._output.fileno()).st_size
-
-    def _died(self, how: str) -> WorkerDiedError:
-        tail = os.pread(self._output.fileno(), 600, max(0, self._output_bytes() - 600))
+    def _died(self, how: str | None) -> WorkerDiedError:
         self.close()
-        last_words = tail.decode(errors="replace").strip()
-        return WorkerDiedError(f"{how}; its last output: {last_words}" if last_words else how)
+        assert self._report is not None
+        ending, last_words = self._report
+        return WorkerDiedError(
+            f"{how or ending}; its last output: {last_words}" if last_words else how or ending
+        )

@@ -1,0 +1,51 @@
+"""The one folder that a contained worker writes in. Whatever it caches there ends with it."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+_LOCKS = "AUTOKERNEL_LOCK_DIR"
+
+
+def lock_folder() -> Path:
+    """Shared by all of this user's processes, contained or not."""
+    folder = Path(os.environ.get(_LOCKS) or Path(tempfile.gettempdir(), f"autokernel-locks-{os.getuid()}"))
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def build_cache(folder: Path) -> Path:
+    return folder / "cache" / "autokernel" / "build"
+
+
+def furnish(folder: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    """Links to what the user's own processes have cached, and returns the variables that lead there."""
+    cache = Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+    triton = Path(environment.get("TRITON_CACHE_DIR") or Path.home() / ".triton" / "cache").absolute()
+    _link((cache / "autokernel" / "build").glob("*.*"), build_cache(folder))
+    _link((entry for entry in cache.glob("*") if entry.name != "autokernel"), folder / "cache")
+    _link({helper.parent for helper in triton.glob("*/cuda_utils*.so")}, folder / "triton")
+    for name in ("tmp", "shm"):
+        (folder / name).mkdir()
+    places = {
+        "TMPDIR": "tmp",
+        "XDG_CACHE_HOME": "cache",
+        "TRITON_CACHE_DIR": "triton",
+        "TORCHINDUCTOR_CACHE_DIR": "inductor",
+        "TORCH_EXTENSIONS_DIR": "extensions",
+        "CUDA_CACHE_PATH": "cuda",
+        "HF_MODULES_CACHE": "modules",
+    }
+    return {
+        **{variable: str(folder / name) for variable, name in places.items()},
+        _LOCKS: str(lock_folder()),
+        "HF_HUB_OFFLINE": "1",
+        "PYTHONDONTWRITEBYTECODE": "1",
+    }
+
+
+def _link(entries: Iterable[Path], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for entry in entries:
+        (folder / entry.name).symlink_to(entry)
