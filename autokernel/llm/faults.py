@@ -76,7 +76,8 @@ def as_request_error(*, accepted: bool = False) -> Iterator[None]:
         kinds = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
         status = getattr(error, "status_code", None) or 0
         # litellm makes up status 500 for a lost connection and for a body that it cannot read.
-        refused = not accepted and status >= 300 and (status != 500 or "HTTPStatusError" in kinds)
+        made_up = status == 500 and "litellm" in type(error).__module__ and "HTTPStatusError" not in kinds
+        refused = status >= 300 and not accepted and not made_up
         raise RequestError(
             message=str(error) or type(error).__name__,
             status=status if refused else None,
