@@ -72,10 +72,10 @@ def test_the_seed_decides(coder, tmp_path):
     assert len({tuple(child.values()) for child in first}) > 3
 
 
-def test_one_knob_usually_changes_and_promising_values_lead(coder, tmp_path):
+def test_one_knob_changes_and_promising_values_lead(coder, tmp_path):
     drafts = children(coder, tmp_path, generated())
     distances = Counter(len(child.items() - DEFAULTS.items()) for child in drafts)
-    assert distances[1] > 3 * distances[2] > 0
+    assert distances == {1: 300}
     tiles = Counter(child["tile"] for child in drafts)
     assert tiles["4"] > 1.4 * tiles["2"] > 0
 
@@ -86,13 +86,6 @@ def test_the_judges_concern_is_favoured(coder, tmp_path):
         return sum(child["prefetch"] == "on" for child in children(coder, tmp_path, generated(advice)))
 
     assert prefetching("memory") > 2 * prefetching("threading")
-
-
-def test_inspirations_pass_on_their_choices(coder, tmp_path):
-    def small_tiles(*inspirations):
-        return sum(child["tile"] == "2" for child in children(coder, tmp_path, generated(), inspirations))
-
-    assert small_tiles(generated(tile="2", prefetch="on", split="columns")) > small_tiles() + 5
 
 
 @pytest.mark.parametrize("choices", [None, {"tile": "99", "gone": "x"}])

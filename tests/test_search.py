@@ -8,7 +8,7 @@ from autokernel.core.events import Budget, Budgeted, Declined, Evaluated, Genera
 from autokernel.core.settings import Settings
 from autokernel.search.budget import Spent, first_limits, raised_limits, require_sensible
 from autokernel.search.front import PLATEAU
-from autokernel.search.policy import POLICIES
+from autokernel.search.policies import POLICIES
 from autokernel.search.scheduler import Scheduler
 
 every_policy = pytest.mark.parametrize("search", POLICIES)

@@ -21,7 +21,7 @@ from autokernel.core.evaluation import Evaluation
 from autokernel.core.profile import ModelIdentity
 from autokernel.core.race import ModelVerdict
 from autokernel.core.record import digest
-from autokernel.pipeline import optimize, searching, stages
+from autokernel.pipeline import optimize, searching, stages, work
 from autokernel.store import disk
 from autokernel.store.folder import SessionFolder
 from autokernel.store.log import Log
@@ -66,7 +66,10 @@ class World:
         hotspot = made_up.hotspot("[bold]a", folder=folder, floor_ms=0.01)
         return made_up.profile(hotspot, hardware=self.hardware, identity=self.identify(path)[0])
 
-    def write(self, brief):
+    def knobs(self, brief):
+        return ()
+
+    def write(self, brief, steering):
         self.work("write")
         return Draft(source=f"kernel {len(brief.tried) + 1}", choices={})
 
@@ -95,7 +98,7 @@ def world(tmp_path, monkeypatch):
     for name in ("profile_model", "assemble", "judge_kernels"):
         monkeypatch.setattr(stages, name, getattr(world, name))
     monkeypatch.setattr(stages, "LocalExecutor", lambda target: world)
-    monkeypatch.setattr(searching, "BuiltinCoder", lambda: world)
+    monkeypatch.setattr(work, "BuiltinCoder", lambda: world)
     monkeypatch.setattr(searching, "LLM_PAUSES_S", (0, 0))
     monkeypatch.setattr(optimize, "identify", world.identify)
     return world

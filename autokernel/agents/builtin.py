@@ -1,42 +1,57 @@
 """The pair that needs no key: the generator as coder, and rules as judge."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from autokernel.agents.diagnosis import name_bottleneck, name_fault
-from autokernel.agents.mutation import proposals
+from autokernel.agents.mutation import Steering, proposals
 from autokernel.agents.roles import Attempt, Brief, Draft
 from autokernel.core.dialogue import Advice
 from autokernel.core.evaluation import Backend
+from autokernel.core.knob import Choices, Knob
+from autokernel.core.record import digest
 
-if TYPE_CHECKING:
-    from autokernel.codegen.generator import Generator
+_UNSTEERED = Steering()
+
+
+class KernelSpace(Protocol):
+    """What the coder needs of a generator."""
+
+    knobs: tuple[Knob, ...]
+
+    def source(self, choices: Choices) -> str: ...
 
 
 class BuiltinCoder:
     """Starts from the generator's defaults, then varies the parent's choices."""
 
     def __init__(self) -> None:
-        self._generators: dict[tuple[Path, Backend], Generator] = {}
+        self._generators: dict[tuple[Path, Backend], KernelSpace] = {}
 
-    def write(self, brief: Brief) -> Draft | None:
-        generator = self._generator(brief.hotspot.problem.path, brief.backend)
+    def write(self, brief: Brief, steering: Steering = _UNSTEERED) -> Draft | None:
+        generator = self._generator(brief)
         sources = {attempt.source for attempt in brief.tried}
-        seen = {frozenset(attempt.choices.items()) for attempt in brief.tried if attempt.choices is not None}
-        for choices in proposals(generator.knobs, brief):
+        tried = (attempt.choices for attempt in brief.tried if attempt.choices is not None)
+        seen = {frozenset(choices.items()) for choices in (*tried, *steering.pending)}
+        for choices in proposals(generator.knobs, brief, steering):
             if (key := frozenset(choices.items())) in seen:
                 continue
             seen.add(key)
-            if (source := generator.source(choices)) not in sources:
+            source = generator.source(choices)
+            if source not in sources and digest(source) not in steering.sources:
                 return Draft(source=source, choices=choices)
         return None
 
-    def _generator(self, problem: Path, backend: Backend) -> "Generator":
+    def knobs(self, brief: Brief) -> tuple[Knob, ...]:
+        return self._generator(brief).knobs
+
+    def _generator(self, brief: Brief) -> KernelSpace:
         from autokernel.codegen.generator import Generator  # imports torch
 
-        if (problem, backend) not in self._generators:
-            self._generators[problem, backend] = Generator(problem, backend)
-        return self._generators[problem, backend]
+        key = brief.hotspot.problem.path, brief.backend
+        if key not in self._generators:
+            self._generators[key] = Generator(*key, brief.target)
+        return self._generators[key]
 
 
 class BuiltinJudge:

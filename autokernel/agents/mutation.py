@@ -2,35 +2,45 @@
 
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from autokernel.agents.roles import Brief
 from autokernel.core.knob import Choices, Concern, Knob
 
-_CROSS_CHANCE = 0.2
-_DOUBLE_CHANCE = 0.15
 _CONCERN_WEIGHT = 4
+_CONCERN_BONUS = 1.2
+_DOUBLES = 24
+_CROSSES = 6  # with each inspiration
 _SWEEP_LIMIT = 512
 
 
-def proposals(knobs: Sequence[Knob], brief: Brief) -> Iterator[Choices]:
+class Steering(NamedTuple):
+    """What the search tells the built-in coder, beside the brief."""
+
+    knobs: Collection[str] = ()  # to change before any other
+    priors: Mapping[tuple[str, str], float] | None = None  # each value's effect. None: do not predict
+    pending: Sequence[Choices] = ()  # of the drafts that await their evaluation
+    sources: Collection[str] = ()  # their digests
+    start: Choices | None = None  # to try before all else
+
+
+def proposals(knobs: Sequence[Knob], brief: Brief, steering: Steering) -> Iterator[Choices]:
     """A value for every knob, the most promising set first. There are repeats: the caller skips them."""
     draw = random.Random(brief.seed)
-    yield _complete(knobs, None)
+    if steering.start is not None:
+        yield complete(knobs, steering.start)
+    yield complete(knobs, None)
 
-    parent = _complete(knobs, brief.parent.choices if brief.parent else None)
+    parent = complete(knobs, brief.parent.choices if brief.parent else None)
     concern = brief.parent.advice.concern if brief.parent and brief.parent.advice else None
-    moves = _moves(knobs, parent, concern, draw)
-    mates = [_complete(knobs, other.choices) for other in brief.inspirations if other.choices is not None]
-    if mates and draw.random() < _CROSS_CHANCE:
-        mate = draw.choice(mates)
-        yield {name: draw.choice((value, mate[name])) for name, value in parent.items()}
-    if len(moves) > 1 and draw.random() < _DOUBLE_CHANCE:
-        yield parent | moves[1] | moves[0]
-    yield from (parent | move for move in moves)
+    if aimed := [knob for knob in knobs if knob.name in steering.knobs]:
+        yield from _children(knobs, aimed, parent, concern, brief, steering, draw)
+    yield from _children(knobs, knobs, parent, concern, brief, steering, draw)
 
-    for attempt in sorted(brief.tried, key=lambda attempt: attempt.milliseconds):
-        other = _complete(knobs, attempt.choices)
+    others = [attempt.choices for attempt in sorted(brief.tried, key=lambda attempt: attempt.milliseconds)]
+    for choices in (*others, *steering.pending):
+        other = complete(knobs, choices)
         yield from (other | move for move in _moves(knobs, other, concern, draw))
 
     # What is left changes the source only through several knobs at once. A large space has too many
@@ -39,13 +49,50 @@ def proposals(knobs: Sequence[Knob], brief: Brief) -> Iterator[Choices]:
         yield {knob.name: value for knob, value in zip(knobs, values, strict=True)}
 
 
-def _complete(knobs: Sequence[Knob], choices: Choices | None) -> Choices:
+def complete(knobs: Sequence[Knob], choices: Choices | None) -> Choices:
     """Defaults stand in for what is missing, and for what an older generator offered."""
     given = choices or {}
     return {
         knob.name: given[knob.name] if given.get(knob.name) in knob.values else knob.values[0]
         for knob in knobs
     }
+
+
+def _children(
+    knobs: Sequence[Knob],
+    changing: Sequence[Knob],
+    parent: Choices,
+    concern: Concern | None,
+    brief: Brief,
+    steering: Steering,
+    draw: random.Random,
+) -> list[Choices]:
+    """Changes of one knob. Where speeds can be predicted, also changes of two and crosses with other elites."""
+    moves = _moves(changing, parent, concern, draw)
+    children = [parent | move for move in moves]
+    measured = [
+        (complete(knobs, attempt.choices), timing.speedup if timing else 0.0)
+        for attempt in brief.tried
+        if attempt.choices is not None
+        and ((timing := attempt.evaluation.timing) or attempt.evaluation.rejected)
+    ]
+    if steering.priors is None or not moves or not any(speedup for _, speedup in measured):
+        return children
+    from autokernel.agents.surrogate import expected_gains  # imports numpy
+
+    children += [parent | draw.choice(moves) | draw.choice(moves) for _ in range(_DOUBLES)]
+    for mate in (complete(knobs, other.choices) for other in brief.inspirations if other.choices is not None):
+        for _ in range(_CROSSES):
+            children.append({name: draw.choice((value, mate[name])) for name, value in parent.items()})
+    pending = [complete(knobs, choices) for choices in steering.pending]
+    gains = expected_gains(knobs, steering.priors, measured, pending, children)
+    named = [knob.name for knob in knobs if knob.concern == concern]
+
+    def promise(position: int) -> float:
+        heeds = any(children[position][name] != parent[name] for name in named)
+        return round(gains[position] * (_CONCERN_BONUS if heeds else 1), 9)
+
+    return [children[position] for position in sorted(range(len(children)), key=promise, reverse=True)]
 
 
 def _moves(

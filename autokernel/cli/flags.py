@@ -4,7 +4,7 @@ import math
 
 from autokernel.core.errors import SetupError
 from autokernel.core.evaluation import Backend
-from autokernel.search.policy import POLICIES
+from autokernel.search.policies import POLICIES
 
 _BACKENDS: dict[str, Backend] = {"auto": "cpp", "cpp": "cpp", "triton": "triton"}
 

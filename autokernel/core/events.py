@@ -7,14 +7,17 @@ from typing import Literal
 
 from autokernel.core.dialogue import Advice, Reply, Role
 from autokernel.core.evaluation import Backend, Evaluation
-from autokernel.core.knob import Choices
+from autokernel.core.knob import Choices, Knob
 from autokernel.core.measurement import Counters
+from autokernel.core.plan import Aim, Edit, Move, Recollection
 from autokernel.core.profile import Profile
 from autokernel.core.race import ModelVerdict
 from autokernel.core.record import Record
 from autokernel.core.settings import Settings
 
 Pair = Literal["builtin", "llm"]  # a coder and its judge
+# "given" is the user's own candidate. "plan" and "guide" ask the planner, and give no candidate.
+Task = Literal["write", "repair", "tune", "given", "recall", "plan", "guide"]
 
 
 class Budget(Record):
@@ -52,13 +55,20 @@ class Proposed(Record):
     inspirations: tuple[int, ...] = ()
     seed: int = 0
     backend: Backend | None = None  # None: the session's first
+    task: Task = "write"
+    aim: Aim = Aim()
+
+    @property
+    def gives_candidate(self) -> bool:
+        return self.task not in ("plan", "guide")
 
 
 class Step(Record):
     """Finished work on the request `number`."""
 
     number: int
-    seconds: float = 0.0  # of search time since the step before
+    seconds: float = 0.0  # of search time since the step before, of any request
+    work_s: float | None = None  # what this step itself took. None: `seconds`
 
 
 class Asked(Step):
@@ -91,6 +101,23 @@ class Generated(Step):
     source: str
     choices: Choices | None = None
     fault: str | None = None  # why it is rejected without being run
+    traits: tuple[str, ...] = ()  # of its syntax tree
+    tunables: dict[str, tuple[int, ...]] | None = None  # the constants that it declares, its own value first
+    # What there is to try at this hotspot with this back end, if the search does not know yet.
+    knobs: tuple[Knob, ...] | None = None
+    moves: tuple[Move, ...] | None = None
+
+
+class Revised(Step):
+    """The planner's edits to a tree of intentions. Ends its request."""
+
+    edits: tuple[Edit, ...]
+
+
+class Guided(Step):
+    """New guidance for the coder, or None if the planner gave none. Ends its request."""
+
+    guidance: str | None
 
 
 class Declined(Step):
@@ -110,6 +137,12 @@ class Counted(Record):
     hotspot: str
     source: str
     counters: Counters
+
+
+class Recalled(Record):
+    """What earlier sessions know of these hotspots, on the hardware of the latest profile."""
+
+    hotspots: dict[str, Recollection]
 
 
 class Assembled(Record):
@@ -138,9 +171,12 @@ Event = (
     | Replied
     | Advised
     | Generated
+    | Revised
+    | Guided
     | Declined
     | Evaluated
     | Counted
+    | Recalled
     | Assembled
     | Raced
     | Finished

@@ -12,3 +12,8 @@ class Knob(Record):
     name: str
     values: tuple[str, ...]  # the default first, then in order of promise
     concern: Concern
+
+    @property
+    def kind(self) -> str:
+        """Its name without the kernel that it belongs to."""
+        return self.name.rpartition(".")[2]

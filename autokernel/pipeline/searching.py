@@ -2,18 +2,15 @@
 
 import time
 
-from autokernel.agents.builtin import BuiltinCoder, BuiltinJudge
-from autokernel.agents.llm_pair import LlmCoder, LlmJudge
-from autokernel.agents.roles import Attempt, Brief, Coder, Judge
 from autokernel.core.dialogue import Prompt, Reply
-from autokernel.core.errors import SetupError, UnsupportedError
+from autokernel.core.errors import SetupError
 from autokernel.core.evaluation import Evaluation
-from autokernel.core.events import Advised, Declined, Evaluated, Generated, Pair, Proposed, Replied
+from autokernel.core.events import Declined, Evaluated, Generated, Proposed, Replied, Step
 from autokernel.core.progress import Progress
 from autokernel.executor.interface import Executor
 from autokernel.llm.client import Client, LlmError
 from autokernel.pipeline.session import Session
-from autokernel.search.front import Candidate
+from autokernel.pipeline.work import Workshop
 from autokernel.search.ledger import OpenRequest
 from autokernel.store.disk import DiskFullError, mentions_full_disk, require_room
 
@@ -48,53 +45,33 @@ class Search:
         self._executor = executor
         self._client = client
         self._progress = progress
-        self._pairs: dict[Pair, tuple[Coder, Judge]] = {
-            "builtin": (BuiltinCoder(), BuiltinJudge()),
-            "llm": (LlmCoder(self._ask), LlmJudge(self._ask)),
-        }
+        self._workshop = Workshop(session)
         self._clock = time.monotonic()
 
     def run(self) -> None:
         while True:
-            if self._ledger.open is None:
+            work = next(iter(self._ledger.open.values()), None)
+            if work is None:
                 request = self._session.scheduler.propose()
                 if request is None:
                     return
                 self._session.record(request)
-            elif self._ledger.open.draft is None:
-                self._write(self._ledger.open)
+            elif work.draft is None:
+                self._write(work)
             else:
-                self._evaluate(self._ledger.open.request, self._ledger.open.draft)
+                self._evaluate(work.request, work.draft)
 
     def _write(self, work: OpenRequest) -> None:
-        request, number = work.request, work.request.number
-        coder, judge = self._pairs[request.pair]
         try:
-            brief = self._brief(request)
-            if brief.parent and work.advice is None:
-                self._record(Advised(number=number, advice=judge.advise(brief, brief.parent)))
-                brief = self._brief(request)
-            draft = coder.write(brief)
+            step, texts = self._workshop.next_work(work)(self._ask)
         except _OverBudgetError as error:
-            self._decline(request, Declined(number=number, cause="dollars", reason=str(error)))
-        except UnsupportedError as error:
-            self._decline(request, Declined(number=number, cause="unsupported", reason=str(error)))
-        except (SetupError, OSError):
-            raise
-        except Exception as error:
-            if request.pair == "llm":
-                raise
-            # One region that trips the generator must not end the search of all the others.
-            reason = f"the generator failed: {type(error).__name__}: {error}"
-            self._decline(request, Declined(number=number, cause="failed", reason=reason))
+            step, texts = Declined(number=work.request.number, cause="dollars", reason=str(error)), ()
+        for text in texts:
+            self._session.log.put(text)
+        if isinstance(step, Declined):
+            self._decline(work.request, step)
         else:
-            if draft is None:
-                self._decline(
-                    request, Declined(number=number, cause="exhausted", reason="nothing new to try")
-                )
-            else:
-                source = self._session.log.put(draft.source)
-                self._record(Generated(number=number, source=source, choices=draft.choices))
+            self._record(step)
 
     def _decline(self, request: Proposed, event: Declined) -> None:
         require_room(self._session.folder.path, event.reason)
@@ -115,7 +92,7 @@ class Search:
         self._progress.note(f"[{self._ledger.spent.candidates}] {self._label(request)}: {_tell(evaluation)}")
 
     def _ask(self, prompt: Prompt) -> Reply:
-        work, limit = self._ledger.open, self._session.scheduler.limits.dollars
+        work, limit = next(iter(self._ledger.open.values())), self._session.scheduler.limits.dollars
         assert work is not None and self._client is not None
         for stored in work.replies:
             if stored.role == prompt.role:
@@ -145,31 +122,7 @@ class Search:
                 f"The LLM keeps failing. {error}\nOnce it is back, run: autokernel resume"
             ) from error
 
-    def _brief(self, request: Proposed) -> Brief:
-        profile, front = self._session.profile, self._ledger.fronts[request.hotspot]
-        assert profile is not None
-        attempts = {candidate.request.number: self._attempt(candidate) for candidate in front.candidates}
-        return Brief(
-            hotspot=self._session.located(front.hotspot),
-            hardware=profile.hardware,
-            ceilings=profile.ceilings,
-            backend=self._session.settings.backend,
-            parent=None if request.parent is None else attempts[request.parent],
-            inspirations=tuple(attempts[number] for number in request.inspirations),
-            tried=tuple(attempts.values()),
-            seed=request.seed,
-        )
-
-    def _attempt(self, candidate: Candidate) -> Attempt:
-        assert candidate.evaluation is not None
-        return Attempt(
-            source=self._session.log.get(candidate.draft.source),
-            choices=candidate.draft.choices,
-            evaluation=candidate.evaluation,
-            advice=candidate.advice,
-        )
-
-    def _record(self, step: Replied | Advised | Generated | Declined | Evaluated) -> None:
+    def _record(self, step: Step) -> None:
         now = time.monotonic()
         self._session.record(step.model_copy(update={"seconds": now - self._clock}))
         self._clock = now

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from autokernel.core.evaluation import Evaluation
+from autokernel.search.candidate import Candidate, fitness
 
 
 class Cell(NamedTuple):
-    """A kind of kernel, told from what was built and run."""
+    """A kind of kernel, told from its syntax tree and from what was built and run."""
 
     backend: str
     launches: int
@@ -14,26 +15,56 @@ class Cell(NamedTuple):
     vector_bits: int
     accumulators: int
     prefetches: bool
+    threads: int
+    shared_memory: int
+    tensor_cores: bool
+    shuffles: bool
+    traits: tuple[str, ...]
+
+    def __str__(self) -> str:
+        words = [
+            self.backend,
+            f"{_span(self.launches)} launches",
+            self.packs_weights and "packed weights",
+            self.vector_bits and f"{self.vector_bits}-bit",
+            self.accumulators and f"{_span(self.accumulators)} accumulators",
+            self.prefetches and "prefetch",
+            self.threads and f"{_span(self.threads)} threads",
+            self.shared_memory and ("shared memory" if self.shared_memory == 1 else "much shared memory"),
+            self.tensor_cores and "tensor cores",
+            self.shuffles and "shuffles",
+            *self.traits,
+        ]
+        return ", ".join(word for word in words if isinstance(word, str))
 
 
-def cell_of(evaluation: Evaluation) -> Cell | None:
+_MUCH_SHARED_BYTES = 48 * 1024  # more limits how many blocks share a multiprocessor
+
+
+def _span(bits: int) -> str:
+    return str(bits) if bits < 2 else f"{2 ** (bits - 1)}-{2**bits - 1}"
+
+
+def cell_of(candidate: Candidate) -> Cell | None:
     """Counts are grouped by powers of two. Candidates without evidence share the cell None."""
-    evidence = evaluation.evidence
+    evidence = candidate.evaluation and candidate.evaluation.evidence
     if evidence is None:
         return None
+    kernels = evidence.resources
+    shared_bytes = max((kernel.shared_bytes for kernel in kernels), default=0)
     return Cell(
         evidence.backend,
         evidence.launches.bit_length(),
         evidence.prepared_bytes > 0,
-        evidence.vector_bits,
+        max([evidence.vector_bits, *(kernel.load_bits for kernel in kernels)]),
         evidence.accumulators.bit_length(),
-        evidence.prefetches,
+        evidence.prefetches or any(kernel.async_copies for kernel in kernels),
+        max((kernel.threads for kernel in kernels), default=0).bit_length(),
+        (shared_bytes > 0) + (shared_bytes > _MUCH_SHARED_BYTES),
+        any(kernel.tensor_cores for kernel in kernels),
+        any(kernel.shuffles for kernel in kernels),
+        candidate.draft.traits,
     )
-
-
-def fitness(evaluation: Evaluation) -> float:
-    """The paired speedup, which a drifting machine moves less than a time. Untimed candidates come last."""
-    return evaluation.timing.speedup if evaluation.timing else 0.0
 
 
 class Entry(NamedTuple):
@@ -43,18 +74,27 @@ class Entry(NamedTuple):
 
 class Archive:
     def __init__(self) -> None:
-        self._cells: dict[Cell | None, Entry] = {}
+        self.cells: dict[Cell | None, Candidate] = {}
+        self.best: Candidate | None = None
 
-    def offer(self, number: int, evaluation: Evaluation) -> bool:
+    def offer(self, candidate: Candidate) -> bool:
         """Whether the candidate became an elite."""
-        cell = cell_of(evaluation)
-        holder = self._cells.get(cell)
-        if not evaluation.accepted or (holder and fitness(holder.evaluation) >= fitness(evaluation)):
+        if not candidate.accepted:
             return False
-        self._cells[cell] = Entry(number, evaluation)
+        cell = cell_of(candidate)
+        holder = self.cells.get(cell)
+        if holder and holder.fitness >= candidate.fitness:
+            return False
+        self.cells[cell] = candidate
+        if self.best is None or candidate.fitness > self.best.fitness:
+            self.best = candidate
         return True
 
     @property
+    def ranked(self) -> list[Candidate]:
+        """The elites, the fastest first."""
+        return sorted(self.cells.values(), key=lambda elite: (-fitness(elite.evaluation), elite.number))
+
+    @property
     def elites(self) -> list[Entry]:
-        """The fastest first."""
-        return sorted(self._cells.values(), key=lambda elite: (-fitness(elite.evaluation), elite.number))
+        return [Entry(elite.number, elite.evaluation) for elite in self.ranked if elite.evaluation]

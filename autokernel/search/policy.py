@@ -1,56 +1,73 @@
-"""Which candidates of a hotspot the next one builds on."""
+"""What every policy is, and what it may look at."""
 
 import random
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from autokernel.core.events import Evaluated
-from autokernel.search.archive import Archive, fitness
-
-_INSPIRATIONS = 2
-_GREED = 8  # an elite that is 10% slower than the best is chosen about half as often
+from autokernel.core.events import Pair, Proposed
+from autokernel.core.knob import Knob
+from autokernel.core.plan import Aim, Move
+from autokernel.core.profile import Ceilings, Hotspot
+from autokernel.search.archive import Archive
+from autokernel.search.candidate import Candidate
+from autokernel.search.effects import Effects
 
 
 class Lineage(NamedTuple):
     parent: int | None = None
     inspirations: tuple[int, ...] = ()
+    aim: Aim = Aim()
 
 
-class Policy(Protocol):
-    """Serves one hotspot. Does no I/O, reads no clock, and never builds on a rejected candidate."""
+@dataclass
+class Ground:
+    """What is known about one hotspot with one back end."""
 
-    def apply(self, event: Evaluated) -> None:
-        """The only thing that changes its state."""
-
-    def propose(self, draw: random.Random) -> Lineage:
-        """Takes all its randomness from `draw`."""
-
-
-class MapElites:
-    """Builds on the elite of any cell, the faster the likelier, and shows the coder other cells' elites."""
-
-    def __init__(self) -> None:
-        self._archive = Archive()
-
-    def apply(self, event: Evaluated) -> None:
-        self._archive.offer(event.number, event.evaluation)
-
-    def propose(self, draw: random.Random) -> Lineage:
-        elites = self._archive.elites
-        if not elites:
-            return Lineage()
-        best = fitness(elites[0].evaluation)
-        weights = [(fitness(elite.evaluation) / best) ** _GREED for elite in elites] if best else None
-        (parent,) = draw.choices(elites, weights)
-        others = [elite.number for elite in elites if elite is not parent]
-        return Lineage(parent.number, tuple(others[:_INSPIRATIONS]))
+    hotspot: Hotspot
+    ceilings: Ceilings
+    effects: Effects
+    knobs: tuple[Knob, ...] | None = None  # None until the generator has written a candidate
+    moves: tuple[Move, ...] | None = None  # None until any coder has
+    open: dict[int, Proposed] = field(default_factory=dict)
 
 
-class Refine(MapElites):
+class Policy:
+    """Serves one pair on one ground. Does no I/O, reads no clock, and builds only on correct candidates."""
+
+    learns = True  # whether the built-in coder may use measured effects to choose values
+    evolves_guidance = False
+
+    def __init__(self, ground: Ground, pair: Pair) -> None:
+        self.ground = ground
+        self.pair = pair
+        self.archive = Archive()
+
+    def opened(self, request: Proposed) -> None:
+        """Hears of each request that it proposed, once that is logged."""
+
+    def record(self, candidate: Candidate) -> None:
+        """Hears of each candidate that its pair can build on, whoever proposed it."""
+        self.archive.offer(candidate)
+
+    def propose(self, number: int, draw: random.Random) -> Lineage:
+        """Changes no state, and takes all its randomness from `draw`."""
+        raise NotImplementedError
+
+    @property
+    def pending(self) -> list[Proposed]:
+        """Its open requests, which count as visits."""
+        return [request for request in self.ground.open.values() if request.pair == self.pair]
+
+    @property
+    def moves(self) -> list[Move]:
+        """Those that its pair can make."""
+        return [move for move in self.ground.moves or () if bool(move.knobs) == (self.pair == "builtin")]
+
+
+class Refine(Policy):
     """Keep or revert: always builds on the best."""
 
-    def propose(self, draw: random.Random) -> Lineage:
-        return Lineage(next((elite.number for elite in self._archive.elites), None))
+    learns = False
 
-
-POLICIES: dict[str, Callable[[], Policy]] = {"map-elites": MapElites, "refine": Refine}
+    def propose(self, number: int, draw: random.Random) -> Lineage:
+        return Lineage(self.archive.best and self.archive.best.number)

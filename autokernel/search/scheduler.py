@@ -1,18 +1,20 @@
 """Decides which hotspot gets the next candidate, and from which pair."""
 
 import random
-import statistics
+from collections import Counter
+from collections.abc import Collection
 
-from autokernel.core.events import Budget, Budgeted, Event, Pair, Proposed
+from autokernel.core.evaluation import Backend
+from autokernel.core.events import Budget, Budgeted, Event, Pair, Proposed, Task
 from autokernel.core.settings import Settings
+from autokernel.search.allocation import ranked
 from autokernel.search.budget import used_up
 from autokernel.search.front import Front
 from autokernel.search.ledger import Ledger
+from autokernel.search.policy import Lineage
 
-REPAIRS = 2
 _STARTER_TRIES = 2
-_STALE_DISCOUNT = 0.7
-_COARSE_DISCOUNT = 0.5
+_BACKEND_GREED = 4  # a back end that is 16% behind gets half as many turns
 
 
 class Scheduler:
@@ -21,101 +23,183 @@ class Scheduler:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.limits = Budget()
-        self.ledger = Ledger(settings.search)
+        self.ledger = Ledger(settings)
 
     def apply(self, event: Event) -> None:
         if isinstance(event, Budgeted):
             self.limits = event.limits
         self.ledger.apply(event)
 
-    def propose(self) -> Proposed | None:
-        """The next request, or None when the search is over."""
-        if used_up(self.limits, self.ledger.spent):
+    def propose(self, pairs: Collection[Pair] = ("builtin", "llm")) -> Proposed | None:
+        """The next request for one of `pairs`. None means wait, or with no open request, the end."""
+        ledger, cap = self.ledger, self.limits.candidates
+        if used_up(self.limits, ledger.spent) or (cap is not None and ledger.turns.total() >= cap):
+            return None
+        builtin = "builtin" in pairs
+        # What is already paid for comes first, and all else builds on it.
+        if request := self._given() or self._recall(only_paid=True):
+            return request if builtin else None
+        if self._awaits_root():
             return None
         if self._settings.llm is None:
-            return self._starter() or self._most_promising("builtin")
-        if self.ledger.out_of_dollars:
-            return self._starter()
-        return self._repair() or self._shared_turn()
+            return (self._starter() or self._builtin_turn()) if builtin else None
+        if ledger.out_of_dollars:
+            return (self._starter() or self._tune()) if builtin else None
+        return self._shared_turn(builtin, llm="llm" in pairs)
 
     def why_over(self) -> str:
         limit = used_up(self.limits, self.ledger.spent) or ("dollars" if self.ledger.out_of_dollars else None)
         return f"the --{limit} budget is used up" if limit else "no hotspot has more to try"
 
-    def _shared_turn(self) -> Proposed | None:
+    def _shared_turn(self, builtin: bool, llm: bool) -> Proposed | None:
         """The top hotspot's starter, the LLM on it, the other starters, and then the two pairs in turn."""
-        authors = [candidate.request.pair for candidate in self.ledger.candidates.values()]
-        starter, ranked = self._starter(), self._ranked("llm")
-        builtin = starter or self._most_promising("builtin")
-        if not ranked:
-            return builtin
-        if starter:
-            ranked.sort(key=lambda front: front.hotspot.grain == "coarse")
-        front = ranked[0]
-        if "llm" not in authors:
-            profiled = (f for f in self.ledger.fronts.values() if not f.why_done("llm"))
-            front = min(profiled, key=lambda f: f.hotspot.grain == "coarse")
-        cap = self.limits.candidates
-        if cap is not None and 2 * (authors.count("builtin") + 1) >= cap:
-            return self._request(front, "llm")  # the built-in coder stays a minority
-        if builtin and "llm" in authors and (starter or authors[-1] == "llm"):
-            return builtin
-        started = front.tries("builtin") or front.why_done("builtin")
-        return self._request(front, "llm" if started else "builtin")
+        ledger, cap = self.ledger, self.limits.candidates
+        if llm and (repair := self._repair()):
+            return repair
+        starter, fronts = self._starter(), ranked(ledger, "llm")
+        if not fronts and not ledger.to_repair:
+            return (starter or self._builtin_turn()) if builtin else None
+        if not ledger.turns["llm"]:
+            fronts = [front for front in ledger.fronts.values() if front in fronts]
+        if starter or not ledger.turns["llm"]:
+            fronts.sort(key=lambda front: front.hotspot.grain == "coarse")
+        front = next(iter(fronts), None)
+        minority = cap is None or 2 * (ledger.turns["builtin"] + 1) < cap
+        if front and not _has_starter(front):
+            if any(front.open["builtin", backend] for backend in front.grounds):
+                llm = False  # it waits for the kernel to beat
+            elif minority:
+                return self._write(front, "builtin") if builtin else None
+        others_first = ledger.turns["llm"] and (starter or ledger.last_pair == "llm")
+        if (
+            builtin
+            and minority
+            and (others_first or not llm)
+            and (request := starter or self._builtin_turn())
+        ):
+            return request
+        return self._llm_turn(front) if front and llm else None
+
+    def _llm_turn(self, front: Front) -> Proposed:
+        request = self._write(front, "llm")
+        assert request.backend is not None
+        if self.ledger.guiding.due and front.policies["llm", request.backend].evolves_guidance:
+            return self._request(front, "llm", request.backend, "guide")
+        return request
+
+    def _builtin_turn(self) -> Proposed | None:
+        """Until the generator has written a first draft, it is unknown whether it can."""
+        if request := self._recall() or self._tune():
+            return request
+        for front in ranked(self.ledger, "builtin"):
+            if any(not _is_unproven(front, backend) for backend in front.backends("builtin")):
+                return self._write(front, "builtin")
+        return None
+
+    def _given(self) -> Proposed | None:
+        front = next(iter(self.ledger.fronts.values()), None)
+        if self._settings.start_from is None or front is None or front.candidates or front.closed:
+            return None
+        return None if self.ledger.open else self._request(front, "builtin", self._settings.backend, "given")
+
+    def _awaits_root(self) -> bool:
+        return any(work.request.task == "given" for work in self.ledger.open.values())
+
+    def _recall(self, *, only_paid: bool = False) -> Proposed | None:
+        for front in self.ledger.fronts.values():
+            winner = front.recollection.winner
+            if winner and front.awaits_recall and not (only_paid and winner.choices is not None):
+                return self._request(front, "builtin", winner.backend, "recall")
+        return None
 
     def _repair(self) -> Proposed | None:
-        candidates = self.ledger.candidates
-        last = candidate = candidates.get(self.ledger.requests)
-        if last is None or last.request.pair != "llm" or last.request.hotspot not in self.ledger.fronts:
-            return None
-        failures = 0
-        while candidate and candidate.evaluation and not candidate.evaluation.accepted:
-            failures += 1
-            candidate = candidates.get(candidate.request.parent or 0)
-        if not 0 < failures <= REPAIRS:
-            return None
-        request = self._request(self.ledger.fronts[last.request.hotspot], "llm")
-        return request.model_copy(update={"parent": last.request.number, "inspirations": ()})
+        for number, candidate in self.ledger.to_repair.items():
+            front, aim = self.ledger.fronts[candidate.request.hotspot], candidate.request.aim
+            return self._request(front, "llm", candidate.backend, "repair", Lineage(number, aim=aim))
+        return None
+
+    def _tune(self) -> Proposed | None:
+        for front in self.ledger.fronts.values():
+            if tuning := front.tuning:
+                return self._request(
+                    front, "builtin", tuning.base.backend, "tune", Lineage(tuning.base.number)
+                )
+        return None
 
     def _starter(self) -> Proposed | None:
         """Even a tiny fine hotspot needs a kernel: each uncovered statement splits the one native call."""
         waiting = [
-            front
-            for front in self._ranked("builtin")
-            if front.hotspot.grain == "fine" and not front.correct and front.tries("builtin") < _STARTER_TRIES
+            (front, backend)
+            for front in ranked(self.ledger, "builtin")
+            if front.hotspot.grain == "fine" and not front.confirmed
+            for backend in front.backends("builtin")
+            if ("builtin", backend) not in front.started
+            and not front.open["builtin", backend]
+            and front.tries["builtin", backend] < _STARTER_TRIES
         ]
         if not waiting:
             return None
-        return self._request(min(waiting, key=lambda front: front.tries("builtin")), "builtin")
+        front, backend = min(waiting, key=lambda lane: _builtin_tries(lane[0]))
+        return self._write(front, "builtin", backend)
 
-    def _most_promising(self, pair: Pair) -> Proposed | None:
-        return next((self._request(front, pair) for front in self._ranked(pair)), None)
-
-    def _ranked(self, pair: Pair) -> list[Front]:
-        """The fronts that are open to a pair, by the whole model's expected gain per second of trying."""
-        fronts = self.ledger.fronts.values()
-        typical_s = statistics.median_low([cost for f in fronts for cost in f.costs_s[pair]] or [0.0])
-
-        def promise(front: Front) -> float:
-            hotspot = front.hotspot
-            gain_ms = hotspot.calls * max(0.0, self.ledger.best_ms(front) - hotspot.floor_ms)
-            gain_ms *= _STALE_DISCOUNT ** front.stale[pair]
-            if hotspot.grain == "coarse":
-                gain_ms *= _COARSE_DISCOUNT
-            # The typical cost counts as a sample, so that one try that also started a worker misleads nobody.
-            return gain_ms / (statistics.median_low([*front.costs_s[pair], typical_s]) or 1.0)
-
-        return sorted((front for front in fronts if not front.why_done(pair)), key=promise, reverse=True)
-
-    def _request(self, front: Front, pair: Pair) -> Proposed:
+    def _write(self, front: Front, pair: Pair, backend: Backend | None = None) -> Proposed:
+        if pair == "builtin" and front.awaits_recall and (winner := front.recollection.winner):
+            return self._request(front, pair, winner.backend, "recall")
         number = self.ledger.requests + 1
-        draw = random.Random(f"{self._settings.seed}/{number}")
-        lineage = front.policy.propose(draw)
+        draw = random.Random(f"{self._settings.seed}/{number}/policy")
+        backend = backend or _choose_backend(front, pair, draw)
+        policy = front.policies[pair, backend]
+        lineage = policy.propose(number, draw)
+        if pair == "llm" and lineage.parent is None and front.given:
+            lineage = lineage._replace(parent=front.given.number)
+        if pair == "llm" and policy.evolves_guidance:
+            pending = Counter(work.request.aim.guidance for work in self.ledger.open.values())
+            aim = lineage.aim.model_copy(update={"guidance": self.ledger.guidance.choose(pending)})
+            lineage = lineage._replace(aim=aim)
+        return self._request(front, pair, backend, "write", lineage)
+
+    def _request(
+        self, front: Front, pair: Pair, backend: Backend, task: Task, lineage: Lineage | None = None
+    ) -> Proposed:
+        number, lineage = self.ledger.requests + 1, lineage or Lineage()
         return Proposed(
             number=number,
             hotspot=front.hotspot.id,
             pair=pair,
-            parent=lineage.parent,
-            inspirations=lineage.inspirations,
-            seed=draw.getrandbits(32),
+            backend=backend,
+            task=task,
+            seed=random.Random(f"{self._settings.seed}/{number}").getrandbits(32),
+            **lineage._asdict(),
         )
+
+
+def _builtin_tries(front: Front) -> int:
+    return sum(front.tries["builtin", backend] + front.open["builtin", backend] for backend in front.grounds)
+
+
+def _has_starter(front: Front) -> bool:
+    return bool(front.why_done("builtin")) or any(
+        front.tries["builtin", backend] for backend in front.grounds
+    )
+
+
+def _is_unproven(front: Front, backend: Backend) -> bool:
+    lane = "builtin", backend
+    return bool(front.open[lane]) and not front.tries[lane] and front.grounds[backend].knobs is None
+
+
+def _choose_backend(front: Front, pair: Pair, draw: random.Random) -> Backend:
+    """One that has had no turn, or else the faster the likelier. The user's own kernel keeps its language."""
+    backends = front.backends(pair)
+    if pair == "llm" and front.given and front.given.backend in backends:
+        return front.given.backend
+    if pair == "builtin":
+        backends = [backend for backend in backends if not _is_unproven(front, backend)]
+        if fresh := [b for b in backends if not front.tries[pair, b] + front.open[pair, b]]:
+            return fresh[0]
+    bests = [front.policies[pair, backend].archive.best for backend in backends]
+    speeds = [best.fitness if best else 0.0 for best in bests]
+    if pair == "llm" and any(bests) and not any(front.tries[pair, b] + front.open[pair, b] for b in backends):
+        return max(zip(speeds, map(bool, bests), backends, strict=True))[2]
+    weights = [max(0.1, (speed / max(speeds)) ** _BACKEND_GREED) if any(speeds) else 1.0 for speed in speeds]
+    return draw.choices(backends, weights)[0]

@@ -1,0 +1,62 @@
+"""A finished candidate, and its place in its family."""
+
+import math
+from dataclasses import dataclass, field
+
+from autokernel.core.dialogue import Advice
+from autokernel.core.evaluation import Backend, Evaluation
+from autokernel.core.events import Generated, Proposed
+
+IMPROVEMENT = 1.02  # less is within the noise of a timing
+
+
+def fitness(evaluation: Evaluation | None) -> float:
+    """The paired speedup, which a drifting machine moves less than a time. Untimed candidates come last."""
+    return evaluation.timing.speedup if evaluation and evaluation.timing else 0.0
+
+
+@dataclass(eq=False)
+class Candidate:
+    request: Proposed
+    draft: Generated
+    backend: Backend
+    base: "Candidate | None" = field(default=None, repr=False)  # its nearest ancestor that was not rejected
+    depth: int = 0  # correct ancestors
+    failures: int = 0  # rejected ancestors since `base`
+    evaluation: Evaluation | None = None  # None until it has been evaluated on this hardware
+    advice: Advice | None = None
+
+    @property
+    def number(self) -> int:
+        return self.request.number
+
+    @property
+    def accepted(self) -> bool:
+        return self.evaluation is not None and self.evaluation.accepted
+
+    @property
+    def rejected(self) -> bool:
+        return self.evaluation is not None and self.evaluation.rejected
+
+    @property
+    def fitness(self) -> float:
+        return fitness(self.evaluation)
+
+    @property
+    def gain(self) -> float | None:
+        """The logarithm of its speed over its base's, if both are timed."""
+        if self.base and self.base.fitness and self.fitness:
+            return math.log(self.fitness / self.base.fitness)
+        return None
+
+    @property
+    def reward(self) -> float:
+        """From 0 for a failure to 1 for a gain of a tenth. It has no unit."""
+        if not self.accepted:
+            return 0.0
+        gain = self.gain
+        return 0.3 if gain is None else min(1.0, max(0.1, 0.3 + 7 * gain))
+
+    def descend_from(self, parent: "Candidate") -> None:
+        self.depth = parent.depth + parent.accepted
+        self.base, self.failures = (parent.base, parent.failures + 1) if parent.rejected else (parent, 0)
