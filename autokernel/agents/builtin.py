@@ -50,7 +50,7 @@ class BuiltinCoder:
 
         key = brief.hotspot.problem.path, brief.backend
         if key not in self._generators:
-            self._generators[key] = Generator(*key, brief.target)
+            self._generators[key] = Generator(*key)
         return self._generators[key]
 
 

@@ -67,7 +67,7 @@ def _children(
     steering: Steering,
     draw: random.Random,
 ) -> list[Choices]:
-    """Changes of one knob. Where speeds can be predicted, also changes of two and crosses with other elites."""
+    """Changes of one knob. With measurements, also changes of two and crosses with other elites."""
     moves = _moves(changing, parent, concern, draw)
     children = [parent | move for move in moves]
     measured = [

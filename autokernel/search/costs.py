@@ -20,6 +20,6 @@ class Costs:
         multiples = []
         for own, all_tries in ((self._seconds, typical._seconds), (self._dollars, typical._dollars)):
             if usual := statistics.median_low(all_tries or [0.0]):
-                # The usual cost counts as a sample, so that one try that also started a worker misleads nobody.
+                # The usual cost counts as a sample, since one try may also have started a worker.
                 multiples.append(max(0.1, statistics.median_low([*own, usual]) / usual))
         return statistics.fmean(multiples or [1.0])
