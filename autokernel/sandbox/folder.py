@@ -1,5 +1,6 @@
 """The one folder that a contained worker writes in. Whatever it caches there ends with it."""
 
+import getpass
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -17,6 +18,12 @@ def lock_folder() -> Path:
 
 def build_cache(folder: Path) -> Path:
     return folder / "cache" / "autokernel" / "build"
+
+
+def inductor_cache() -> Path:
+    """Where torch.compile caches for this user, found without importing torch."""
+    default = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+    return Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default).absolute()
 
 
 def furnish(folder: Path, environment: Mapping[str, str]) -> dict[str, str]:

@@ -51,6 +51,7 @@ class Worker:
     A `contained` worker may run candidate code: see docs/containment.md. It writes in `folder`, which ends
     with it, and in `writable`. It sees the folders in `borrowed` (by the variable that names each to it)
     as they are, and its changes to them are dropped. The .env files around `projects` are hidden from it.
+    Without `walls` it does without bubblewrap, for a tool that needs the user's privileges.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class Worker:
         preload: Sequence[str] = (),
         prefix: Sequence[str] = (),
         contained: bool = False,
+        walls: bool = True,
         writable: Sequence[Path] = (),
         borrowed: Mapping[str, Path] | None = None,
         projects: Sequence[Path] = (),
@@ -69,15 +71,15 @@ class Worker:
         memory_limit_bytes = memory_limit_bytes or int(psutil.virtual_memory().total * 0.8)
         environment = dict(os.environ if env is None else env)
         modules = [*preload, target.partition(":")[0]]
-        walled = contained and containment().level == "bubblewrap"
+        walled = contained and walls and containment().level == "bubblewrap"
         self._folder = Path(tempfile.mkdtemp(prefix="autokernel-")).resolve() if contained else None
-        walls, hidden = None, []
+        options, hidden = None, []
         if contained:
             environment = environment_without_secrets(environment)
             environment |= furnish(self.folder, environment)
             environment |= {variable: str(path) for variable, path in (borrowed or {}).items()}
         if walled:
-            walls = self._walls(writable, list((borrowed or {}).values()))
+            options = self._walls(writable, list((borrowed or {}).values()))
             hidden = key_files([Path.cwd(), *projects])
         (control, their_control), (calls, their_calls) = socket.socketpair(), socket.socketpair()
         self._keeper = Channel(control)
@@ -90,7 +92,7 @@ class Worker:
                 modules, os.environ if env is None else env, [their_control.fileno(), their_calls.fileno()]
             )
         orders = Orders(
-            target, list(prefix), environment, Path.cwd(), memory_limit_bytes, self._folder, walls, hidden
+            target, list(prefix), environment, Path.cwd(), memory_limit_bytes, self._folder, options, hidden
         )
         self._keeper.send(tuple(orders))
 
