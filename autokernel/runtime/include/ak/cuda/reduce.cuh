@@ -1,4 +1,4 @@
-// Reductions in fp32, in a fixed order, and teams of threads that share a row.
+// Reductions in fp32, in a fixed order.
 #pragma once
 #include "ak/cuda/pack.cuh"
 
@@ -43,7 +43,7 @@ AK_DEVICE float across_threads(float value) {
 }
 
 // Combines the packs f(0) ... f(COUNT - 1) lane by lane, in one thread.
-// UNROLL terms are loaded together. Long sums go in three levels, which keeps rounding errors small.
+// UNROLL terms are loaded together. Long sums go in levels, which keeps rounding errors small.
 template <class Op, auto COUNT, int UNROLL, class F>
 AK_DEVICE auto fold(F f) {
   using Index = decltype(COUNT);
@@ -69,48 +69,5 @@ AK_DEVICE auto fold(F f) {
   if constexpr (whole < COUNT) add(total, run(whole, COUNT - whole));
   return total;
 }
-
-// THREADS threads, a power of two, that work on one of PIECES pieces of one of ROWS rows.
-// The grid has ceil(ROWS * PIECES * THREADS / BLOCK) blocks of BLOCK threads. A thread past the end of
-// anything repeats the last element and drops the result, so loads need no mask and barriers are safe.
-template <auto ROWS, int THREADS, int BLOCK, decltype(ROWS) PIECES = 1>
-struct Team {
-  using Index = decltype(ROWS);
-  Index row, piece;
-  int member;
-  bool active;
-
-  AK_DEVICE Team() {
-    constexpr int teams = BLOCK / THREADS;
-    const Index team = Index(blockIdx.x) * teams + (teams > 1 ? int(threadIdx.x / THREADS) : 0);
-    active = ROWS * PIECES % teams == 0 || team < ROWS * PIECES;
-    row = active ? team / PIECES : ROWS - 1;
-    piece = team % PIECES;
-    member = threadIdx.x % THREADS;
-  }
-
-  // The total of all lanes of the packs f(0) ... f(COUNT - 1), in every thread.
-  template <class Op, Index COUNT, int UNROLL, class F>
-  AK_DEVICE float reduce(F f) const {
-    const auto packs = fold<Op, ceil_div(COUNT, THREADS), UNROLL>([&](Index step) {
-      const Index i = step * THREADS + member;
-      const bool inside = step < COUNT / THREADS || i < COUNT;
-      const float total = across_lanes<Op>(f(inside ? i : COUNT - 1));
-      return Pack<float, 1>{{inside ? total : Op::identity()}};
-    });
-    return across_threads<Op, THREADS>(packs[0]);
-  }
-
-  // Calls f(i, inside) for this thread's share of [0, COUNT). It may store only if `inside`.
-  template <Index COUNT, int UNROLL, class F>
-  AK_DEVICE void for_each(F f) const {
-    constexpr Index steps = ceil_div(ceil_div(COUNT, THREADS), PIECES);
-    _Pragma("unroll UNROLL") for (Index step = 0; step < steps; ++step) {
-      const Index i = (piece * steps + step) * THREADS + member;
-      const bool inside = (PIECES - 1) * steps + step < COUNT / THREADS || i < COUNT;
-      f(inside ? i : COUNT - 1, inside && active);
-    }
-  }
-};
 
 }  // namespace ak

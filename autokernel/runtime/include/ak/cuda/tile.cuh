@@ -106,27 +106,28 @@ struct Results {
   static constexpr int pitch = COLUMNS + 8, size = ROWS * pitch;
   float* data;
 
+  AK_DEVICE float* at(int row, int column) const { return data + row * pitch + column; }
+
   template <int M, int N>
   AK_DEVICE void put(const float (&sums)[M][N][4], int row, int column) const {
     AK_UNROLL for (int m = 0; m < M; ++m) {
       AK_UNROLL for (int n = 0; n < N; ++n) {
         AK_UNROLL for (int i = 0; i < 4; i += 2)
-          store(data + (row + row_of(m, i)) * pitch + column + column_of(n, i),
-                Pack<float, 2>{{sums[m][n][i], sums[m][n][i + 1]}});
+          store(at(row + row_of(m, i), column + column_of(n, i)), Pack<float, 2>{{sums[m][n][i], sums[m][n][i + 1]}});
       }
     }
   }
 
   template <int LANES>
-  AK_DEVICE Pack<float, LANES> get(int row, int column) const { return load<LANES>(data + row * pitch + column); }
-
-  // Calls f(row, column) for each run of LANES columns. Neighbouring threads go along a row, or DOWN a column.
-  template <int THREADS, int LANES, bool DOWN, class F>
-  static AK_DEVICE void for_each(F f) {
-    constexpr unsigned runs = COLUMNS / LANES;
-    _Pragma("unroll 2") for (unsigned i = threadIdx.x; i < ROWS * runs; i += THREADS)
-      f(int(DOWN ? i % ROWS : i / runs), int(DOWN ? i / ROWS : i % runs) * LANES);
-  }
+  AK_DEVICE Pack<float, LANES> get(int row, int column) const { return load<LANES>(at(row, column)); }
 };
+
+// Calls f(row, column) for each run of LANES columns. Neighbouring threads go along a row, or DOWN a column.
+template <int THREADS, int ROWS, int COLUMNS, int LANES, bool DOWN, class F>
+AK_DEVICE void for_results(F f) {
+  constexpr unsigned runs = COLUMNS / LANES;
+  _Pragma("unroll 2") for (unsigned i = threadIdx.x; i < ROWS * runs; i += THREADS)
+    f(int(DOWN ? i % ROWS : i / runs), int(DOWN ? i / ROWS : i % runs) * LANES);
+}
 
 }  // namespace ak
