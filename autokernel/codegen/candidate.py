@@ -20,7 +20,7 @@ _TEMPLATES = jinja2.Environment(
 
 @dataclass(frozen=True)
 class PrintedStep:
-    kernel: Kernel
+    kernel: Kernel  # its target gets a buffer, and what it reads decides whether it is prepared
     declaration: str
 
 

@@ -7,7 +7,18 @@ from typing import Literal
 
 from autokernel.codegen import index
 from autokernel.codegen.expr import Expr, var, walk
-from autokernel.codegen.kernels import Contraction, Kernel, Lowered, Map, Tensor, loads, reads
+from autokernel.codegen.kernels import (
+    Attention,
+    Contraction,
+    Kernel,
+    Lowered,
+    Map,
+    Pack,
+    Product,
+    Tensor,
+    loads,
+    reads,
+)
 from autokernel.codegen.rewrite import Rewriter, substitution
 
 # What may be computed more than once so as not to be stored: no arithmetic, cheap arithmetic, or any.
@@ -58,7 +69,7 @@ def constant_tensors(kernels: Sequence[Kernel], outputs: Sequence[Tensor]) -> se
     return constants
 
 
-def _inliner(producer: Map) -> Rewriter:
+def inliner(producer: Map) -> Rewriter:
     def inline(expr: Expr) -> Expr:
         if expr.op != "load" or expr.attr is not producer.target:
             return expr
@@ -69,7 +80,7 @@ def _inliner(producer: Map) -> Rewriter:
 
 
 def _inline(producer: Map, reader: Kernel) -> Kernel:
-    inline = _inliner(producer)
+    inline = inliner(producer)
     reader = reader.rewritten(inline)
     return replace(reader, left=inline(reader.left)) if isinstance(reader, Contraction) else reader
 
@@ -77,11 +88,13 @@ def _inline(producer: Map, reader: Kernel) -> Kernel:
 def _should_inline(producer: Map, readers: list[Kernel], recompute: Recompute, is_constant: bool) -> bool:
     for reader in readers:
         if isinstance(reader, Contraction):
-            left = _inliner(producer)(reader.left)
+            left = inliner(producer)(reader.left)
             if left.op != "load" or (
                 reader.depth.attr > 1 and index.stride_along(left.args[0], reader.depth) != 1
             ):
                 return False
+        if isinstance(reader, Product | Attention) and producer.target in (o.attr for o in reader.operands):
+            return False
         if sum(1 for _ in walk(*(expr for expr, _ in reader.nests))) > _MAX_NODES:
             return False
     ops = {expr.op for expr in walk(producer.body)}
@@ -96,6 +109,9 @@ def _should_inline(producer: Map, readers: list[Kernel], recompute: Recompute, i
         return False
     if ops <= _FREE_OPS:
         return True
+    sources = [load for load in loads(producer.body) if load.free]
+    if ops <= _CHEAP_OPS and len(sources) == 1 and all(isinstance(r, Attention) for r in readers):
+        return True  # a bool mask is read as it is, not as the floats that PyTorch makes of it
     allowed = {"nothing": False, "cheap": ops <= _CHEAP_OPS, "all": "reduce" not in ops}[recompute]
     return allowed and repeats <= _MAX_REPEATS
 
@@ -150,7 +166,7 @@ def _fuse_epilogues(kernels: list[Kernel]) -> list[Kernel]:
     """A Map that alone reads a contraction's result, each element once, runs inside the contraction."""
     for producer in reversed(kernels.copy()):
         readers = [reader for reader in kernels if producer.target in reads(reader)]
-        if not (isinstance(producer, Contraction) and len(readers) == 1 and isinstance(readers[0], Map)):
+        if isinstance(producer, Map | Pack) or len(readers) != 1 or not isinstance(readers[0], Map):
             continue
         if fused := _with_epilogue(producer, readers[0]):
             kernels = [
@@ -159,7 +175,7 @@ def _fuse_epilogues(kernels: list[Kernel]) -> list[Kernel]:
     return kernels
 
 
-def _with_epilogue(producer: Contraction, reader: Map) -> Contraction | None:
+def _with_epilogue(producer: Contraction | Product | Attention, reader: Map) -> Kernel | None:
     reader = _split_axes(reader, producer.target)
     uses = [load for load in loads(reader.body) if load.attr is producer.target]
     if len(uses) != 1 or not reader.target.dtype.is_floating_point:

@@ -1,36 +1,41 @@
 """One problem's space of kernels."""
 
+import importlib
 from pathlib import Path
 from typing import cast
 
 from autokernel.codegen.candidate import render
-from autokernel.codegen.cpp import printer as cpp_printer
 from autokernel.codegen.fusion import Recompute, fuse
+from autokernel.codegen.gpu.schedule import tile_programs
 from autokernel.codegen.kernels import Contraction, Kernel, reads
 from autokernel.codegen.lowering.trace import lower
-from autokernel.codegen.triton import printer as triton_printer
 from autokernel.core.evaluation import Backend
 from autokernel.core.knob import Choices, Knob
 
-_PRINTERS = {"cpp": cpp_printer, "triton": triton_printer}
-
 
 class Generator:
-    """Raises UnsupportedError if it cannot write the problem."""
+    """Raises UnsupportedError if it cannot write the problem. `target` names a GPU, such as "sm_90"."""
 
-    def __init__(self, problem_path: Path, backend: Backend) -> None:
-        self._backend, self._printer = backend, _PRINTERS[backend]
-        self._lowered = lower(problem_path)
-        # What feeds a reduction is best stored by a contraction's epilogue, if there is one.
-        contracts = any(isinstance(kernel, Contraction) for kernel in self._lowered.kernels)
-        levels = ("nothing", "cheap", "all") if contracts else ("cheap", "all", "nothing")
+    def __init__(self, problem_path: Path, backend: Backend, target: str | None = None) -> None:
+        for_gpu = backend != "cpp"
+        self._backend = backend
+        self._printer = importlib.import_module(f"autokernel.codegen.{backend}.printer")
+        self._target = (target or "sm_90",) if for_gpu else ()
+        self._lowered = lower(problem_path, for_gpu)
+        if for_gpu:  # arithmetic is cheap beside a pass over memory
+            levels = ("all", "cheap", "nothing")
+        elif any(isinstance(kernel, Contraction) for kernel in self._lowered.kernels):
+            levels = ("nothing", "cheap", "all")  # what feeds a reduction is best stored by an epilogue
+        else:
+            levels = ("cheap", "all", "nothing")
         distinct: dict[object, tuple[str, list[Kernel]]] = {}
         for level in levels:
-            kernels = fuse(self._lowered, cast(Recompute, level))
-            distinct.setdefault(tuple((k.target, *reads(k)) for k in kernels), (level, kernels))
+            kernels = (tile_programs if for_gpu else fuse)(self._lowered, cast(Recompute, level))
+            key = tuple(tuple(tensor.name for tensor in (k.target, *reads(k))) for k in kernels)
+            distinct.setdefault(key, (level, kernels))
         self._fusions = dict(distinct.values())
         knobs = [Knob(name="recompute", values=tuple(self._fusions), concern="fusion")]
-        knobs += self._printer.knobs(self._fusions[levels[0]])
+        knobs += self._printer.knobs(self._fusions[levels[0]], *self._target)
         self._defaults = {knob.name: knob.values[0] for knob in knobs}
         self.knobs = tuple(knob for knob in knobs if len(knob.values) > 1)
         self.source({})  # so that what the printer refuses is refused now
@@ -38,5 +43,5 @@ class Generator:
     def source(self, choices: Choices) -> str:
         """The candidate file. A knob that `choices` leaves out has its default."""
         choices = self._defaults | choices
-        printed = self._printer.print_kernels(self._fusions[choices["recompute"]], choices)
+        printed = self._printer.print_kernels(self._fusions[choices["recompute"]], choices, *self._target)
         return render(self._lowered, printed, self._backend)

@@ -11,6 +11,8 @@ from autokernel.codegen.expr import Expr, Kind, make, walk
 
 KINDS: dict[torch.dtype, Kind] = {
     torch.float32: "float",
+    torch.float16: "float",  # widened by a load, and rounded by a store
+    torch.bfloat16: "float",
     torch.int64: "int",
     torch.int32: "int",
     torch.bool: "bool",
@@ -118,7 +120,78 @@ class Contraction:
         return replace(self, body=rewrite(self.body), softmax=softmax)
 
 
-Kernel = Map | Pack | Contraction
+@dataclass(frozen=True)
+class Product:
+    """A GPU's contraction: target[address] = body(results). Each is the sum over depth of left * a right.
+
+    left(batch, row, depth) and each right(batch, depth, column) is one load, and all are of one dtype.
+    """
+
+    target: Tensor
+    batch: Expr
+    row: Expr
+    column: Expr
+    depth: Expr
+    left: Expr
+    rights: tuple[Expr, ...]
+    results: tuple[Expr, ...]  # the holes in `body`
+    address: Expr
+    body: Expr
+
+    @property
+    def nests(self) -> list[Nest]:
+        return [(self.body, ((self.batch, self.row, self.column),))]
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.left, *self.rights
+
+    def rewritten(self, rewrite: Callable[[Expr], Expr]) -> Self:
+        rights, results = tuple(map(rewrite, self.rights)), tuple(map(rewrite, self.results))
+        changed = {name: rewrite(getattr(self, name)) for name in ("left", "address", "body")}
+        return replace(self, rights=rights, results=results, **changed)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A GPU's attention: target[address] = body(result), where result = softmax(score(product)) @ values.
+
+    product is the sum over depth of queries(batch, row, depth) * keys(batch, key, depth). Those two and
+    values(batch, key, column) are each one load, of one dtype. If `causal`, keys past `row` are left out.
+    The result of a row whose scores are all -inf is zero.
+    """
+
+    target: Tensor
+    batch: Expr
+    row: Expr
+    column: Expr
+    depth: Expr
+    key: Expr
+    queries: Expr
+    keys: Expr
+    values: Expr
+    product: Expr  # the hole in `score`
+    score: Expr
+    causal: bool
+    result: Expr  # the hole in `body`
+    address: Expr
+    body: Expr
+
+    @property
+    def nests(self) -> list[Nest]:
+        place = self.batch, self.row
+        return [(self.body, ((*place, self.column),)), (self.score, ((*place, self.key),))]
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.queries, self.keys, self.values
+
+    def rewritten(self, rewrite: Callable[[Expr], Expr]) -> Self:
+        names = "queries", "keys", "values", "product", "score", "result", "address", "body"
+        return replace(self, **{name: rewrite(getattr(self, name)) for name in names})  # type: ignore[arg-type]
+
+
+Kernel = Map | Pack | Contraction | Product | Attention
 
 
 @dataclass(frozen=True)
@@ -137,4 +210,6 @@ def reads(kernel: Kernel) -> list[Tensor]:
     tensors = [load.attr for load in loads(*(expr for expr, _ in kernel.nests))]
     if isinstance(kernel, Contraction):
         tensors = [kernel.left.attr, *kernel.packed, *tensors]
+    elif isinstance(kernel, Product | Attention):
+        tensors = [*(operand.attr for operand in kernel.operands), *tensors]
     return list(dict.fromkeys(tensors))

@@ -44,11 +44,11 @@ def _rebuild(expr: Expr, args: tuple[Expr, ...]) -> Expr:
 class Lanes:
     """How expressions change between the lanes of an aligned vector of `variable`."""
 
-    def __init__(self, variable: Expr) -> None:
+    def __init__(self, variable: Expr, width: int = MAX_LANES) -> None:
         self.variable = variable
-        self._lane = var(min(MAX_LANES, variable.attr))
-        block = var(-(-variable.attr // MAX_LANES))
-        self._split = substitution({variable: index.dot([block, self._lane], [MAX_LANES, 1])})
+        self._lane = var(min(width, variable.attr))
+        block = var(-(-variable.attr // width))
+        self._split = substitution({variable: index.dot([block, self._lane], [width, 1])})
 
     def varies(self, expr: Expr) -> bool:
         return self.variable in expr.free and self._lane in self._split(expr).free

@@ -12,10 +12,10 @@ from autokernel.codegen.rewrite import Lanes, substitution
 def as_rows(kernel: Map) -> Map:
     """The same Map with the axes (row, column). A column of extent 1 leaves the lanes to its reductions."""
     if not kernel.axes or kernel.body.kind == "int" or _reductions_want_the_lanes(kernel):
-        return _split(kernel, len(kernel.axes))
-    best = _split(kernel, len(kernel.axes) - 1)
+        return merge_axes(kernel, len(kernel.axes))
+    best = merge_axes(kernel, len(kernel.axes) - 1)
     for first_column_axis in reversed(range(len(kernel.axes) - 1)):
-        merged = _split(kernel, first_column_axis)
+        merged = merge_axes(kernel, first_column_axis)
         if _column_divisions(merged) > _column_divisions(best):
             break
         best = merged
@@ -44,7 +44,7 @@ def _reductions_want_the_lanes(kernel: Map) -> bool:
     )
 
 
-def _split(kernel: Map, first_column_axis: int) -> Map:
+def merge_axes(kernel: Map, first_column_axis: int) -> Map:
     mapping: dict[Expr, Expr] = {}
 
     def merge(axes: Sequence[Expr]) -> Expr:

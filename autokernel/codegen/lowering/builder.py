@@ -35,15 +35,20 @@ class Operand:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, for_gpu: bool) -> None:
+        self.for_gpu = for_gpu
         self.kernels: list[Kernel] = []
         self._tensors = 0
+
+    def require_dtype(self, dtype: torch.dtype) -> None:
+        narrow = dtype in (torch.float16, torch.bfloat16)
+        require(dtype in KINDS and (self.for_gpu or not narrow), f"{dtype} tensors{' in C++' * narrow}")
 
     def tensor(
         self, shape: Sequence[int], strides: Sequence[int] | None = None, dtype: torch.dtype = torch.float32
     ) -> Operand:
         shape, strides = tuple(shape), tuple(strides or index.contiguous_strides(shape))
-        require(dtype in KINDS, f"{dtype} tensors")
+        self.require_dtype(dtype)
         require(0 not in shape, "empty tensors")
         require(index.is_dense(shape, strides), "results with gaps or overlaps")
         self._tensors += 1

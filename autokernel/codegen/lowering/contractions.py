@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -27,8 +28,9 @@ _MIN_GROUP_COLUMNS = 4  # with fewer outputs per group, vectors run better along
 
 def _pack(builder: Builder, shape: tuple[int, int, int], value: Callable[[Expr, Expr, Expr], Expr]) -> Tensor:
     batch, depth, column = map(var, shape)
-    target = builder.tensor(shape).tensor
-    builder.kernels.append(Pack(target, batch, depth, column, value(batch, depth, column)))
+    load = value(batch, depth, column)
+    target = builder.tensor(shape, dtype=load.attr.dtype).tensor
+    builder.kernels.append(Pack(target, batch, depth, column, load))
     return target
 
 
@@ -41,7 +43,7 @@ def _contract(
     softmax: Callable[[Expr, Expr], Softmax] | None = None,
 ) -> Operand:
     """The product of shape (batches, rows, columns). left(batch, row, k) is contiguous in runs of `run`."""
-    result = builder.tensor(shape)
+    result = builder.tensor(shape, dtype=right.dtype)
     batch, row, column = point = [var(size) for size in shape]
     segment, depth = var(right.shape[1] // run), var(run)
     hole = make("hole", "float", batch, row, column, attr="result")
@@ -65,12 +67,11 @@ def _contract(
 
 @rule("mm", "bmm")
 def _product(builder: Builder, result: torch.Tensor, left: Operand, right: Operand) -> Operand:
-    require(result.dtype == torch.float32, f"products of {result.dtype}")
+    require(result.is_floating_point(), f"products of {result.dtype}")
     batches, rows, columns = (1, *result.shape)[-3:]
     depth = left.shape[-1]
-    staged = builder.map(
-        left, left.shape
-    )  # the scheduler drops this copy where the rows can be read in place
+    # The scheduler drops this copy where the rows can be read in place.
+    staged = builder.map(left, left.shape, dtype=result.dtype)
     packed = _pack(builder, (batches, depth, columns), lambda *point: right(point))
     product = _contract(builder, (batches, rows, columns), lambda *point: staged(point), packed, depth)
     return replace(product, shape=tuple(result.shape), strides=product.strides[-result.ndim :])
@@ -112,7 +113,7 @@ def _convolution(
     _output_padding: Sequence[int],
     groups: int,
 ) -> Definition:
-    require(not transposed and result.dtype == torch.float32, "transposed or integer convolutions")
+    require(not transposed and result.is_floating_point(), "transposed or integer convolutions")
     outputs, group_inputs, *window = weight.shape
     group_outputs = outputs // groups
     padding, dilation = per_axis(padding, len(window)), per_axis(dilation, len(window))
@@ -124,7 +125,7 @@ def _convolution(
         return padded(source, [point[0], point[-1], *place], 0.0)
 
     extents = [size + 2 * margin for size, margin in zip(source.shape[2:], padding, strict=True)]
-    staged = builder.map(pad_channels_last, [source.shape[0], *extents, source.shape[1]])
+    staged = builder.map(pad_channels_last, [source.shape[0], *extents, source.shape[1]], dtype=result.dtype)
 
     def sample(image: Expr, pixel: Point, offsets: Point, group: Expr, channel: Expr) -> Expr:
         place = window_point(pixel, offsets, stride, (0,), dilation)
@@ -139,13 +140,21 @@ def _convolution(
         group, column = index.unflatten(point[1], [groups, group_outputs])
         return product([group, index.dot([point[0], *point[2:]], index.contiguous_strides(pixels)), column])
 
+    def tap(k: Expr) -> Point:
+        """The offsets in the window, then the channel."""
+        if builder.for_gpu and not any(padding) and source.strides[-1] == 1 < window[-1] == stride[-1]:
+            # In this order, both the patches and the filters can be read in place.
+            channel, *offsets = index.unflatten(k, [group_inputs, *window])
+            return [*offsets, channel]
+        return index.unflatten(k, [*window, group_inputs])
+
     def left(group: Expr, row: Expr, k: Expr) -> Expr:
         image, *pixel = index.unflatten(row, pixels)
-        *offsets, channel = index.unflatten(k, [*window, group_inputs])
+        *offsets, channel = tap(k)
         return sample(image, pixel, offsets, group, channel)
 
     def right(group: Expr, k: Expr, column: Expr) -> Expr:
-        *offsets, channel = index.unflatten(k, [*window, group_inputs])
+        *offsets, channel = tap(k)
         return weight([index.dot([group, column], [group_outputs, 1]), channel, *offsets])
 
     if groups > 1 and group_outputs < _MIN_GROUP_COLUMNS:
@@ -186,7 +195,7 @@ def _attention(
         image, head = index.unflatten(batch, [images, heads])
         return [image, index.floordiv(head, heads // of.shape[1])]  # grouped queries share keys and values
 
-    staged = builder.map(query, query.shape)
+    staged = builder.map(query, query.shape, dtype=result.dtype)
     batches = images * heads
     key_panels = _pack(builder, (batches, depth, keys), lambda b, d, k: key([*head_of(b, key), k, d]))
     value_panels = _pack(builder, (batches, keys, columns), lambda b, k, c: value([*head_of(b, value), k, c]))
@@ -208,3 +217,38 @@ def _attention(
         softmax,
     )
     return lambda point: mixed([index.dot(point[:2], [heads, 1]), *point[2:]])
+
+
+@rule("_scaled_dot_product_flash_attention")
+def _flash_attention(
+    builder: Builder,
+    result: torch.Tensor,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    dropout: float = 0.0,
+    causal: bool = False,
+    _debug: bool = False,
+    *,
+    scale: float | None = None,
+) -> Any:
+    require(not causal or query.shape[2] == key.shape[2], "causal attention that is aligned to the last key")
+    return _attention(builder, result, query, key, value, dropout, causal, scale=scale)
+
+
+@rule("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
+def _biased_attention(
+    builder: Builder,
+    result: torch.Tensor,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    bias: Operand | None,
+    _keep_totals: bool,
+    dropout: float = 0.0,
+    causal: bool = False,
+    _debug: bool = False,
+    *,
+    scale: float | None = None,
+) -> Any:
+    return _attention(builder, result, query, key, value, dropout, causal, attn_mask=bias, scale=scale)

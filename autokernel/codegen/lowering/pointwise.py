@@ -96,7 +96,7 @@ _scaled_sum("sub")
 
 @rule("pow")
 def _power(_: Builder, result: torch.Tensor, base: Any, exponent: Any) -> Definition:
-    require(result.dtype == torch.float32, f"pow on {result.dtype}")
+    require(result.is_floating_point(), f"pow on {result.dtype}")
 
     def define(point: Point) -> Expr:
         x = element(base, point, "float")

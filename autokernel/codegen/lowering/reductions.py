@@ -21,6 +21,7 @@ from autokernel.codegen.lowering.builder import (
 from autokernel.codegen.lowering.pointwise import apply
 
 Axes = Sequence[int] | int | None
+_EXACT_COUNT = 2**24  # reductions run in fp32
 
 
 def reduce(combine: str, variables: Sequence[Expr], body: Expr) -> Expr:
@@ -79,8 +80,10 @@ def _over_axes(combine: str, *names: str, averaged: bool = False) -> None:
         keepdim: bool = False,
         **_options: Any,
     ) -> Definition:
-        require(result.dtype == torch.float32 and not isinstance(axes, Operand), f"this form of {names[0]}")
+        require(not isinstance(axes, Operand), f"this form of {names[0]}")
         over = _Reduction(source, axes)
+        counts = source.kind == "bool" and over.count <= _EXACT_COUNT
+        require(result.is_floating_point() or counts, f"{names[0]} of integers")
         if averaged:
             return lambda point: apply("div", over(combine, point), over.count)
         return lambda point: over(combine, point)

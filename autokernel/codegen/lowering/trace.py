@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from autokernel.capture.model_file import ModelFile
 from autokernel.codegen import index
-from autokernel.codegen.kernels import KINDS, Lowered, Tensor
+from autokernel.codegen.kernels import Lowered, Tensor
 from autokernel.codegen.lowering import contractions, movement, pointwise, reductions  # noqa: F401 (their rules)
 from autokernel.codegen.lowering.builder import RULES, Builder, Operand, require
 from autokernel.core.errors import UnsupportedError
@@ -21,19 +21,19 @@ from autokernel.core.errors import UnsupportedError
 _QUADRATIC = (torch.ops.aten.cumsum, torch.ops.aten.cumprod)  # as torch decomposes them
 
 
-def lower(path: Path) -> Lowered:
+def lower(path: Path, for_gpu: bool) -> Lowered:
     file = ModelFile(path)
     model, real_inputs = file.build(), file.inputs()
     require(all(isinstance(value, torch.Tensor) for value in real_inputs), "inputs that are not tensors")
-    fake_mode, tracer = FakeTensorMode(allow_non_fake_inputs=True), _Tracer()
+    fake_mode, tracer = FakeTensorMode(allow_non_fake_inputs=True), _Tracer(Builder(for_gpu))
 
     def declare(
         name: str, real: torch.Tensor, role: Literal["input", "weight"]
     ) -> tuple[torch.Tensor, Tensor]:
-        require(real.dtype in KINDS, f"{real.dtype} tensors")
+        tracer.builder.require_dtype(real.dtype)
         require(real.numel(), "empty tensors")
         with fake_mode:
-            fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype)
+            fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device="cpu")
         return fake, tracer.bind(fake, Tensor(name, tuple(real.shape), real.stride(), real.dtype, role))
 
     inputs = [declare(f"x{position}", real, "input") for position, real in enumerate(real_inputs)]
@@ -69,9 +69,9 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 class _Tracer(TorchDispatchMode):
     """Knows which Tensor each storage holds. A view is then just its strides and offset."""
 
-    def __init__(self) -> None:
+    def __init__(self, builder: Builder) -> None:
         super().__init__()
-        self.builder = Builder()
+        self.builder = builder
         # The fake tensor is kept so that its storage's address is not used again.
         self._contents: dict[int, tuple[torch.Tensor, Tensor]] = {}
 
@@ -91,6 +91,8 @@ class _Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if kwargs.get("device") is not None:  # the trace is the same wherever the problem runs
+            kwargs = {**kwargs, "device": torch.device("cpu")}
         if func.namespace == "prim":  # a question about a tensor, such as its device
             return func(*args, **kwargs)
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
@@ -131,7 +133,7 @@ class _Tracer(TorchDispatchMode):
 
     def _apply_rule(self, name: str, results: list[torch.Tensor], args: Any, kwargs: Any) -> None:
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._operand, (args, kwargs))
-        require(results[0].dtype in KINDS, f"{results[0].dtype} tensors")
+        self.builder.require_dtype(results[0].dtype)
         try:
             call = inspect.signature(RULES[name]).bind(self.builder, results[0], *args, **kwargs)
         except TypeError:

@@ -8,7 +8,7 @@ from autokernel.codegen.candidate import Printed, PrintedStep
 from autokernel.codegen.emitter import INFIX, Emitter, indented, pointer_names
 from autokernel.codegen.expr import Expr
 from autokernel.codegen.kernels import Kernel, Map, Tensor, reads
-from autokernel.codegen.rows import as_rows, has_row_reductions
+from autokernel.codegen.rows import has_row_reductions
 from autokernel.core.errors import UnsupportedError
 from autokernel.core.knob import Choices, Knob
 
@@ -23,7 +23,7 @@ _ROW_TOTALS = {"sum": "tl.sum({}, 1)[:, None]", "max": "row_max({})", "min": "-r
 _INDENT = "    "
 
 
-def knobs(kernels: Sequence[Kernel]) -> list[Knob]:
+def knobs(kernels: Sequence[Kernel], target: object) -> list[Knob]:
     if not all(isinstance(kernel, Map) for kernel in kernels):
         raise UnsupportedError(
             "the Triton generator writes elementwise and reduction kernels, not contractions"
@@ -35,13 +35,13 @@ def knobs(kernels: Sequence[Kernel]) -> list[Knob]:
     ]
 
 
-def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
+def print_kernels(kernels: Sequence[Kernel], choices: Choices, target: object) -> Printed:
     steps, functions = [], []
     for position, kernel in enumerate(kernels):
         assert isinstance(kernel, Map)
         pointers = pointer_names([*reads(kernel), kernel.target])
         emitter = _TritonEmitter(pointers, int(choices["block_rows"]), int(choices["block_lanes"]))
-        programs = emitter.print_map(as_rows(kernel))
+        programs = emitter.print_map(kernel)
         head = f"@triton.jit\ndef map{position}({', '.join(pointers.values())}):"
         functions.append("\n".join([head, *indented(emitter.scopes[0].lines, _INDENT)]))
         operands = f"reads={[tensor.name for tensor in reads(kernel)]}, writes={[kernel.target.name]}"

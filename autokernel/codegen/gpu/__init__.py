@@ -1,0 +1,1 @@
+"""Tile programs fit for a GPU, which the Triton and the CUDA printer share."""
