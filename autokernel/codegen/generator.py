@@ -4,6 +4,7 @@ import importlib
 from pathlib import Path
 from typing import cast
 
+from autokernel.backends import targets
 from autokernel.codegen.candidate import render
 from autokernel.codegen.fusion import Recompute, fuse
 from autokernel.codegen.gpu.schedule import tile_programs
@@ -20,7 +21,7 @@ class Generator:
         for_gpu = backend != "cpp"
         self._backend = backend
         self._printer = importlib.import_module(f"autokernel.codegen.{backend}.printer")
-        self._target = (target or "sm_90",) if for_gpu else ()
+        self._target = (targets.find(target or "sm_90"),) if for_gpu else ()
         self._lowered = lower(problem_path, for_gpu)
         if for_gpu:  # arithmetic is cheap beside a pass over memory
             levels = ("all", "cheap", "nothing")
