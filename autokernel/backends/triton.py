@@ -1,6 +1,7 @@
 """Watches Triton's launches, and lets it work without a GPU. For workers only: it patches Triton."""
 
 import contextlib
+import functools
 import re
 import subprocess
 import tempfile
@@ -141,6 +142,7 @@ def _resources(binary: Any) -> KernelResources:
     )
 
 
+@functools.lru_cache(maxsize=64)
 def _register_use(cubin: bytes) -> dict[str, int]:
     """Triton's kernels call no functions and index no local arrays, so their stack is their spills."""
     import triton

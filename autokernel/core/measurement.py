@@ -1,6 +1,10 @@
 """What a timer, a compiler and a profiler say about one candidate."""
 
+from typing import Self
+
 from autokernel.core.record import Record
+
+_CEILING_SLACK = 1.15
 
 
 class Timing(Record):
@@ -14,6 +18,22 @@ class Timing(Record):
     candidate_peak_bytes: int | None = None
     policy: str = ""  # the caches and the precision settings, the same on both sides
     flags: tuple[str, ...] = ()  # reasons to doubt the figure
+
+    @property
+    def won(self) -> bool:
+        return self.interval[0] > 1
+
+    def flagged(self, *flags: str) -> Self:
+        return self.model_copy(update={"flags": (*self.flags, *flags)})
+
+    def beside_floor(self, floor_ms: float) -> Self:
+        """Flagged if it beats the roofline by more than the ceilings' own measurement may be off."""
+        if self.candidate_ms * _CEILING_SLACK >= floor_ms:
+            return self
+        return self.flagged(
+            f"{self.candidate_ms:.3g} ms is beyond the roofline, whose floor is {floor_ms:.3g} ms: "
+            "the kernel does less work than the reference, or the figure is wrong"
+        )
 
 
 class KernelResources(Record):

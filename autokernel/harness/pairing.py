@@ -1,23 +1,219 @@
-"""Times a candidate against its eager reference. A region's is timed as it would run in its model."""
+"""The worker's side of a timing: a candidate races its eager reference, a region as in its model."""
 
 import copy
+import ctypes
+import functools
 import math
+import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from time import sleep
+from typing import Any, NamedTuple
 
 import torch
 
 from autokernel.core.measurement import Timing
-from autokernel.harness.timing import interleave, paired_speedup
+from autokernel.harness import gpu_timing
+from autokernel.harness.compare import leaves, same_bits
+from autokernel.harness.fresh_inputs import Feed
+from autokernel.harness.peak_memory import peak_bytes
+from autokernel.harness.timing import (
+    Samples,
+    interleave,
+    paired_speedup,
+    stopwatch,
+    take_turns,
+    tf32_policy,
+    turn,
+)
 from autokernel.runtime import Call, Program
 from autokernel.runtime.executable import Executable
+
+Side = Callable[..., Any]
+Snapshot = Callable[[Any, list[Any]], Any]
 
 _MOST_COPIES = 64
 _COPIES_WITHOUT_WEIGHTS = 8
 _MOST_BYTES_PER_SIDE = 100 << 20
-_SECONDS = 0.4
-_TURN_S = 0.004
+_LONGEST_LAP_S = 0.03  # a kernel that needs longer for its copies is not waiting for their weights
+_SECONDS = 0.3
+_TURN_S = 0.002
+_ROUNDS = range(9, 101)
+ROUNDS_TO_LOSE = 6
+_CLEAR_LOSS = 0.8
+_SETTLING_S = 0.002
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class Setup(NamedTuple):
+    copies: int  # calls of the kernel in each timed lap
+    reference_peak_bytes: int
+    candidate_peak_bytes: int
+    policy: str
+    device: str
+
+
+class Course:
+    """What all races on one problem share. Make it before a candidate loads."""
+
+    def __init__(
+        self,
+        build_reference: Callable[[], torch.nn.Module],
+        device: torch.device,
+        is_region: bool,
+        working_set_bytes: int,
+    ) -> None:
+        self.device, self.is_region, self.working_set_bytes = device, is_region, working_set_bytes
+        self.settings = _settings()
+        self._build, self._references = build_reference, [build_reference()]
+        # Left to itself, glibc lets the heap's history decide which calls pay for fresh pages.
+        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+            mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+    def references(self, copies: int) -> list[torch.nn.Module]:
+        """Every candidate meets the same ones, at the same addresses."""
+        self._references += [self._build() for _ in range(copies - len(self._references))]
+        return self._references[:copies]
+
+
+class Race:
+    """One candidate's timing. It gives raw times only: `timekeeper` judges them in another process."""
+
+    def __init__(self, course: Course, model: torch.nn.Module, snapshot: Snapshot) -> None:
+        self._course, self._snapshot = course, snapshot
+        self._alone: dict[str, Side] = {"candidate": model, "reference": course.references(1)[0]}
+        self._model, self._watch = model, stopwatch(course.device)
+        self._flush: Callable[[], object] = lambda: None
+
+    def prepare(self, example: list[Any]) -> Setup:
+        """Builds, packs and warms both sides. Says how they will be timed, and the memory that they take."""
+        course, device = self._course, self._course.device
+        self._feed = Feed(example, device)
+        outputs = len(leaves(self._model(*self._feed.fresh())))
+        self._alone["reference"](*self._feed.fresh())
+        peaks = {name: peak_bytes(self._call(side), device) for name, side in self._alone.items()}
+        self._sides, copies = self._alone, 1
+        policy = ["new input values for each call"]
+        if course.is_region:
+            state = self._model.state_dict()
+            slowest_s = max(min(turn(self._lap_of(side), _TURN_S)) for side in self._alone.values())
+            copies = copies_needed(sum(weight.nbytes for weight in state.values()), course.working_set_bytes)
+            copies = max(1, min(copies, int(_LONGEST_LAP_S / slowest_s)))
+            self._sides = {
+                "candidate": joined(type(self._model), state, copies, len(example), outputs),
+                "reference": in_turn(course.references(copies)),
+            }
+            for side in self._sides.values():
+                side(*self._feed.fresh())
+        policy.append(
+            f"{copies} copies of the weights in turn" if copies > 1 and state else "one set of weights"
+        )
+        policy += self._prepare_gpu() if device.type == "cuda" else [f"{torch.get_num_threads()} threads"]
+        return Setup(copies, peaks["reference"], peaks["candidate"], "; ".join(policy), device.type)
+
+    def run(self, input_sets: Sequence[list[Any]]) -> tuple[Samples, list[Any]]:
+        """The times, and a snapshot for each input set. Those calls hide among the others."""
+        early = len(input_sets) - 1
+        due = dict(zip(random.sample(range(ROUNDS_TO_LOSE), early), range(early), strict=True))
+        snapshots: list[Any] = [None] * len(input_sets)
+        laps = {name: self._lap_of(side) for name, side in self._sides.items()}
+        plain_lap, calls = laps["candidate"], iter(range(1 << 62))
+
+        def candidate_lap() -> float:
+            if (index := due.get(next(calls))) is None:
+                return plain_lap()
+            seconds, snapshots[index] = self._checked_lap(input_sets[index])
+            return seconds
+
+        samples = take_turns(
+            {**laps, "candidate": candidate_lap}, _SECONDS, _ROUNDS, _TURN_S, decided=_has_lost
+        )
+        _, snapshots[-1] = self._checked_lap(input_sets[-1])
+        if _settings() != self._course.settings:
+            raise RuntimeError(
+                f"it changes a setting that the rest of the model depends on, from "
+                f"{self._course.settings} to {_settings()}"
+            )
+        return samples, snapshots
+
+    def repeat(self, name: str, calls: int) -> None:
+        """For another process to time with its own clock."""
+        call = self._call(self._sides[name])
+        # Replays follow each other closely, as their times leave the host's work out.
+        lap = call if self._watch is gpu_timing.replay_seconds else functools.partial(self._watch, call)
+        stopwatch(self._course.device)(lambda: [lap() for _ in range(calls)])
+
+    def fastest_reference_s(self, seconds: float) -> float:
+        """One warm call, for another process to compare with its own."""
+        watch = stopwatch(self._course.device)
+        return min(turn(functools.partial(watch, self._call(self._alone["reference"])), seconds))
+
+    def _prepare_gpu(self) -> list[str]:
+        course = self._course
+        how = "launches included, all streams drained"
+        if course.is_region:
+            self._feed.moves = False
+            replays = {name: gpu_timing.captured(self._call(side)) for name, side in self._sides.items()}
+            graphs = {name: _ignoring_inputs(replay) for name, replay in replays.items() if replay}
+            if len(graphs) == len(replays):
+                self._sides, self._watch, how = graphs, gpu_timing.replay_seconds, "CUDA-graph replay"
+            else:
+                self._feed.moves = True
+        cache = "L2 left warm, since the model's weights fit in it"
+        if not course.is_region:
+            cache = "L2 flushed before each call"
+        elif course.working_set_bytes > gpu_timing.l2_bytes(course.device):
+            cache = "L2 flushed before the inputs are written"
+        if "flushed" in cache:
+            self._flush = gpu_timing.l2_flusher(course.device)
+        return ["device events", how, cache, tf32_policy()]
+
+    def _inputs(self, write: Callable[[], list[Any]]) -> list[Any]:
+        """In a model, a region's inputs are warm and its weights cold. Alone, a kernel finds all cold."""
+        if self._course.is_region:
+            self._flush()
+            return write()
+        inputs = write()
+        self._flush()
+        return inputs
+
+    def _call(self, side: Side) -> Callable[[], Any]:
+        return functools.partial(side, *self._feed.fresh())
+
+    def _lap_of(self, side: Side) -> Callable[[], float]:
+        return lambda: self._watch(functools.partial(side, *self._inputs(self._feed.fresh)))
+
+    def _checked_lap(self, values: list[Any]) -> tuple[float, Any]:
+        inputs, results = self._inputs(lambda: self._feed.exactly(values)), []
+        seconds = self._watch(lambda: results.append(self._sides["candidate"](*inputs)))
+        at_return = _probes(results)
+        snapshot = self._snapshot(results[0], inputs)
+        sleep(_SETTLING_S)
+        if not all(map(same_bits, at_return, _probes(results))):
+            raise RuntimeError("its output changed after the call had returned. Wait for all threads first")
+        return seconds, snapshot
+
+
+def _settings() -> str:
+    return f"{torch.get_num_threads()} threads and {tf32_policy()}"
+
+
+def _has_lost(samples: Samples) -> bool:
+    """Stopping only for losses cannot make a false win likelier."""
+    if len(samples["candidate"]) < ROUNDS_TO_LOSE:
+        return False
+    return paired_speedup(samples["reference"], samples["candidate"])[1][1] < _CLEAR_LOSS
+
+
+def _probes(result: Any) -> list[torch.Tensor]:
+    """A few elements from all over each output, read faster than a thread could finish writing them."""
+    tensors = (leaf for leaf in leaves(result).values() if isinstance(leaf, torch.Tensor))
+    return [tensor.reshape(-1)[:: 1 + tensor.numel() // 257].clone() for tensor in tensors]
+
+
+def _ignoring_inputs(replay: Callable[[], Any]) -> Side:
+    return lambda *_: replay()
 
 
 def copies_needed(weight_bytes: int, working_set_bytes: int) -> int:

@@ -1,13 +1,22 @@
 """The timer: contenders take turns, and are compared round by round."""
 
+import contextlib
+import functools
 import gc
-import random
+import math
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter  # bound now, before any candidate can replace it
+from typing import Any
+
+import torch
+
+from autokernel.harness import gpu_timing
 
 Contender = Callable[[], object]
-_RESAMPLES = 1000
+Lap = Callable[[], float]  # makes one call, and says how many seconds it took
+Samples = dict[str, list[float]]
+_MISS_RATE = 0.05
 
 
 def interleave(
@@ -18,50 +27,100 @@ def interleave(
     max_rounds: int = 101,
     turn_s: float = 0.0,
     warm_turns: bool = False,
-) -> dict[str, list[float]]:
+    device: torch.device | None = None,
+) -> Samples:
     """One time in milliseconds per contender and round: the median call of a turn that lasts `turn_s`.
 
-    The order rotates, so that nobody always follows the same rival. With `warm_turns`, a turn starts with
-    an untimed call that wins the caches back, as in a process that serves one model.
+    With `warm_turns`, a turn starts with an untimed call that wins the caches back, as in a process that
+    serves one model. On a GPU, each call is timed by device events with all streams drained.
     """
-    names = list(contenders)
-    samples: dict[str, list[float]] = {name: [] for name in names}
-    deadline = time.perf_counter() + seconds
+    laps: dict[str, Lap] = {
+        name: functools.partial(stopwatch(device), run) for name, run in contenders.items()
+    }
+    with exclusive(device):
+        return take_turns(laps, seconds, range(min_rounds, max_rounds), turn_s, warm_turns)
+
+
+def take_turns(
+    laps: Mapping[str, Lap],
+    seconds: float,
+    rounds: range,
+    turn_s: float,
+    warm_turns: bool = False,
+    decided: Callable[[Samples], bool] = lambda samples: False,
+) -> Samples:
+    """The order rotates, so that nobody always follows the same rival."""
+    names = list(laps)
+    samples: Samples = {name: [] for name in names}
+    deadline = perf_counter() + seconds
     collecting = gc.isenabled()
     gc.disable()
     try:
-        for index in range(max_rounds):
-            if index >= min_rounds and time.perf_counter() > deadline:
+        for index in range(rounds.stop):
+            if (index >= rounds.start and perf_counter() > deadline) or decided(samples):
                 break
             shift = index % len(names)
             for name in names[shift:] + names[:shift]:
                 if warm_turns:
-                    contenders[name]()
-                samples[name].append(_turn_ms(contenders[name], turn_s))
+                    laps[name]()
+                samples[name].append(statistics.median(turn(laps[name], turn_s)) * 1e3)
     finally:
         if collecting:
             gc.enable()
     return samples
 
 
-def _turn_ms(contender: Contender, turn_s: float) -> float:
-    times: list[float] = []
-    end = time.perf_counter() + turn_s
-    while True:
-        start = time.perf_counter()
-        contender()
-        now = time.perf_counter()
-        times.append(now - start)
-        if now >= end:
-            return statistics.median(times) * 1e3
+def turn(lap: Lap, seconds: float) -> list[float]:
+    end = perf_counter() + seconds
+    times = [lap()]
+    while perf_counter() < end:
+        times.append(lap())
+    return times
+
+
+def stopwatch(device: torch.device | None) -> Callable[[Contender], float]:
+    return gpu_timing.drained_seconds if device and device.type == "cuda" else _wall_seconds
+
+
+def _wall_seconds(run: Contender) -> float:
+    start = perf_counter()
+    run()
+    return perf_counter() - start
+
+
+def exclusive(device: torch.device | None) -> contextlib.AbstractContextManager[object]:
+    """One timing per GPU at a time, among all processes of this machine. Re-entrant."""
+    if device is None or device.type != "cuda":
+        return contextlib.nullcontext()
+    return gpu_timing.lock(str(torch.cuda.get_device_properties(device).uuid))
+
+
+def tf32_policy() -> str:
+    backends: Any = torch.backends
+    matmuls, convolutions = (
+        "on" if kind.fp32_precision == "tf32" else "off"
+        for kind in (backends.cuda.matmul, backends.cudnn.conv)
+    )
+    return f"TF32 {matmuls} for matmuls, {convolutions} for convolutions"
 
 
 def paired_speedup(
     baseline_ms: Sequence[float], rival_ms: Sequence[float]
 ) -> tuple[float, tuple[float, float]]:
-    """The median of the rounds' ratios, and its 95% bootstrap interval."""
-    ratios = [baseline / rival for baseline, rival in zip(baseline_ms, rival_ms, strict=True)]
-    draw = random.Random(0)
-    medians = sorted(statistics.median(draw.choices(ratios, k=len(ratios))) for _ in range(_RESAMPLES))
-    tail = _RESAMPLES // 40
-    return statistics.median(ratios), (medians[tail], medians[-tail - 1])
+    """The median of the rounds' ratios, and an interval between two of the ratios.
+
+    From six independent rounds on, it holds the true median at least 95% of the time, whatever the noise.
+    """
+    ratios = sorted(baseline / rival for baseline, rival in zip(baseline_ms, rival_ms, strict=True))
+    spared = _outliers_spared(len(ratios))
+    return statistics.median(ratios), (ratios[spared], ratios[-spared - 1])
+
+
+@functools.cache
+def _outliers_spared(rounds: int) -> int:
+    """The most ratios that may be left out at each end: each falls below the median as a coin does."""
+    spared, ways = 0, 1 + rounds
+    while 2 * ways / 2**rounds <= _MISS_RATE:
+        spared += 1
+        ways += math.comb(rounds, spared + 1)
+    return spared
