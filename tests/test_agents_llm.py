@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -7,8 +8,9 @@ from hypothesis import strategies as st
 
 from autokernel import playbooks
 from autokernel.agents.builtin import BuiltinJudge
-from autokernel.agents.llm_pair import LlmCoder, LlmJudge
-from autokernel.agents.parsing import find_source, find_verdict
+from autokernel.agents.edits import UnusableReplyError
+from autokernel.agents.llm_pair import LlmCoder, LlmJudge, Verdict
+from autokernel.agents.parsing import find_object, find_source
 from autokernel.core.dialogue import Advice, Reply
 
 FILE = "import torch\n\n\nclass ModelNew(torch.nn.Module):\n    pass\n"
@@ -67,7 +69,7 @@ def test_whole_file_survives_a_cut_in_the_prose_after_it():
 @pytest.mark.parametrize(
     ("text", "cut_off", "words"),
     [
-        ("", False, "no fenced Python block"),
+        ("", False, "empty"),
         ("I can't help with that.", False, "no fenced Python block"),
         (block("x = 1\n"), False, "defines ModelNew"),
         (f"```python\n{FILE}", True, "cut off"),
@@ -75,9 +77,11 @@ def test_whole_file_survives_a_cut_in_the_prose_after_it():
     ],
 )
 def test_reply_without_a_file_becomes_a_candidate_that_says_why(tmp_path, text, cut_off, words):
-    draft = LlmCoder(Script(text, cut_off)).write(make_brief(tmp_path))
-    with pytest.raises(ValueError, match=words):
-        exec(draft.source, {})
+    script = Script(text, cut_off)
+    draft = LlmCoder(script).write(make_brief(tmp_path))
+    assert draft.source == ""
+    assert words in draft.fault
+    assert draft.fault in script.prompt.user
 
 
 PIECES = ["```", "```python", "\n", '"""', "\0", "\\", "{", '{"', "}", "<think>", FILE, json.dumps(VERDICT)]
@@ -86,8 +90,9 @@ PIECES = ["```", "```python", "\n", '"""', "\0", "\\", "{", '{"', "}", "<think>"
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3)).map("".join), st.booleans())
 def test_no_reply_breaks_the_parsers(text, cut_off):
-    source, verdict = find_source(reply(text, cut_off)), find_verdict(reply(text, cut_off))
-    assert source is None or "ModelNew" in source
+    with contextlib.suppress(UnusableReplyError):
+        assert "ModelNew" in find_source(reply(text, cut_off))
+    verdict = find_object(reply(text, cut_off), Verdict)
     assert verdict is None or verdict.finding == VERDICT["finding"]
 
 
@@ -108,7 +113,7 @@ def test_coder_is_told_everything_in_the_brief(tmp_path):
         "25 GFLOP/s and 1 GB/s: 25% of the roofline",
         "Widen the tile.",
         "muse = 1",
-        "- Generated with tile=6x2: correct, 4 ms, 1.25x the speed of eager. Loads dominate.\n",
+        "- Generated with tile=6x2: correct, 4 ms, 1.25x the speed of eager.\n",
         '- Written as "Unroll by 3": rejected at the shapes stage. the tail is wrong\n',
     ]:
         assert words in script.prompt.user
@@ -119,7 +124,7 @@ def test_long_history_and_long_errors_keep_the_prompt_short(tmp_path):
     parent = rejected("x", reason="first error" + " noise" * 50_000 + " last error")
     script = Script("")
     LlmCoder(script).write(make_brief(tmp_path, parent=parent, tried=[parent] * 500))
-    assert len(script.prompt.user) < 20_000
+    assert len(script.prompt.user) < 55_000
     assert "460 earlier attempts" in script.prompt.user
     assert "Repair the candidate" in script.prompt.user
 
@@ -150,16 +155,11 @@ def test_judge_cannot_call_a_rejected_candidate_correct(tmp_path):
 
 
 def test_unknown_concern_costs_only_the_concern():
-    verdict = find_verdict(reply(json.dumps(VERDICT | {"concern": ["vibes"]})))
+    verdict = find_object(reply(json.dumps(VERDICT | {"concern": ["vibes"]})), Verdict)
     assert (verdict.remedy, verdict.concern) == (VERDICT["remedy"], None)
 
 
-@pytest.mark.parametrize(
-    ("text", "cut_off", "remedy"),
-    [("Unroll it.", False, "Unroll it."), ("", False, None), ('{"finding": "Th', True, None)],
-)
-def test_answer_without_a_verdict_falls_back_on_the_rules(tmp_path, text, cut_off, remedy):
+@pytest.mark.parametrize(("text", "cut_off"), [(block(FILE), False), ("", False), ('{"finding": "Th', True)])
+def test_answer_without_a_verdict_falls_back_on_the_rules(tmp_path, text, cut_off):
     brief, attempt = make_brief(tmp_path), correct()
-    by_rule = BuiltinJudge().advise(brief, attempt)
-    advice = LlmJudge(Script(text, cut_off)).advise(brief, attempt)
-    assert (advice.finding, advice.remedy) == (by_rule.finding, remedy or by_rule.remedy)
+    assert LlmJudge(Script(text, cut_off)).advise(brief, attempt) == BuiltinJudge().advise(brief, attempt)

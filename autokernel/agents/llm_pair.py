@@ -1,12 +1,45 @@
-"""A language model as coder and as judge. The caller makes each call, so that it can meter and log it."""
+"""A language model as coder and as judge. The caller makes each call, so that it can meter and log it.
+
+Which calls are made depends on the replies alone, so stored replies lead a resumed run the same way.
+"""
+
+from collections.abc import Iterable
+from typing import Annotated, get_args
+
+from pydantic import StrictBool, StringConstraints, field_validator
 
 from autokernel.agents.builtin import BuiltinJudge
-from autokernel.agents.parsing import answer_text, find_source, find_verdict
-from autokernel.agents.prompting import clip, coder_prompt, judge_prompt
+from autokernel.agents.edits import UnusableReplyError
+from autokernel.agents.parsing import answer_text, find_object, find_source
+from autokernel.agents.prompting import Retry, clip, coder_prompts, judge_prompts, screen_prompts
 from autokernel.agents.roles import Ask, Attempt, Brief, Draft
-from autokernel.core.dialogue import Advice, Reply
+from autokernel.core.dialogue import Advice, Prompt, PromptTooLongError, Reply
+from autokernel.core.errors import UnsupportedError
+from autokernel.core.knob import Concern
+from autokernel.core.record import Record
 
-_ADVICE_LIMIT = 2000  # characters
+_TRIES = 2
+_ADVICE_LIMIT = 3000  # characters
+_MOST_STRETCHES = 6
+
+Sentence = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+class Verdict(Record):
+    finding: Sentence
+    remedy: Sentence
+    lines: tuple[tuple[int, int] | int, ...] = ()
+    concern: Concern | None = None
+
+    @field_validator("concern", mode="before")
+    @classmethod
+    def _drop_unknown_concern(cls, value: object) -> object:
+        return value if value in get_args(Concern) else None
+
+
+class Screening(Record):
+    reject: StrictBool
+    reason: str = ""
 
 
 class LlmCoder:
@@ -14,8 +47,20 @@ class LlmCoder:
         self._ask = ask
 
     def write(self, brief: Brief) -> Draft:
-        reply = self._ask(coder_prompt(brief))
-        return Draft(source=find_source(reply) or _failing_source(reply))
+        retry = None
+        for _ in range(_TRIES):
+            try:
+                reply = _ask_first_that_fits(self._ask, coder_prompts(brief, retry))
+            except PromptTooLongError as error:
+                raise UnsupportedError(
+                    f"even the shortest prompt is too long for the model. {error}"
+                ) from None
+            try:
+                return Draft(source=find_source(reply, brief.parent.source if brief.parent else None))
+            except UnusableReplyError as error:
+                retry = Retry(str(error), answer_text(reply))
+        assert retry is not None
+        return Draft(source="", fault=retry.fault)
 
 
 class LlmJudge:
@@ -23,25 +68,56 @@ class LlmJudge:
         self._ask = ask
 
     def advise(self, brief: Brief, attempt: Attempt) -> Advice:
-        reply = self._ask(judge_prompt(brief, attempt))
-        by_rule = BuiltinJudge().advise(brief, attempt)
-        if verdict := find_verdict(reply):
-            return Advice(
-                kind=by_rule.kind,
-                finding=clip(verdict.finding, _ADVICE_LIMIT),
-                remedy=clip(verdict.remedy, _ADVICE_LIMIT),
-                concern=verdict.concern if attempt.evaluation.accepted else None,
-            )
-        prose = answer_text(reply).strip()
-        if prose and not reply.cut_off:
-            return by_rule.model_copy(update={"remedy": clip(prose, _ADVICE_LIMIT)})
-        return by_rule
+        retry = None
+        for _ in range(_TRIES):
+            try:
+                reply = _ask_first_that_fits(self._ask, judge_prompts(brief, attempt, retry))
+                return _read_advice(reply, attempt)
+            except UnusableReplyError as error:
+                retry = Retry(str(error), answer_text(reply))
+            except PromptTooLongError:
+                break
+        return BuiltinJudge().advise(brief, attempt)
+
+    def screen(self, brief: Brief, source: str) -> str | None:
+        """Why `source` is not worth running. None says nothing in its favour."""
+        try:
+            reply = _ask_first_that_fits(self._ask, screen_prompts(brief, source))
+        except PromptTooLongError:
+            return None
+        screening = find_object(reply, Screening)
+        return (
+            (clip(screening.reason.strip(), _ADVICE_LIMIT) or None)
+            if screening and screening.reject
+            else None
+        )
 
 
-def _failing_source(reply: Reply) -> str:
-    """Stands in for a missing file. Its rejection tells the next round what went wrong."""
-    if reply.cut_off:
-        reason = "The reply was cut off at the output limit. Reason less, and write a shorter file."
-    else:
-        reason = "The reply held no fenced Python block that defines ModelNew. Send the whole file."
-    return f"raise ValueError({reason!r})\n"
+def _ask_first_that_fits(ask: Ask, prompts: Iterable[Prompt]) -> Reply:
+    refusals: dict[Prompt, PromptTooLongError] = {}
+    for prompt in prompts:
+        try:
+            if prompt not in refusals:
+                return ask(prompt)
+        except PromptTooLongError as error:
+            refusals[prompt] = error
+    raise refusals[prompt]
+
+
+def _read_advice(reply: Reply, attempt: Attempt) -> Advice:
+    verdict = find_object(reply, Verdict)
+    if verdict is None:
+        cause = "was cut off at the output limit" if reply.cut_off else "held no JSON object with those keys"
+        raise UnusableReplyError(f"The reply {cause}.")
+    stretches = [(each, each) if isinstance(each, int) else each for each in verdict.lines]
+    count = attempt.source.count("\n") + 1
+    if not all(1 <= first <= last <= count for first, last in stretches):
+        raise UnusableReplyError(f'"lines" must hold pairs [first, last] between 1 and {count}.')
+    repair = attempt.evaluation.rejected
+    return Advice(
+        kind="repair" if repair else "optimise",
+        finding=clip(verdict.finding, _ADVICE_LIMIT),
+        remedy=clip(verdict.remedy, _ADVICE_LIMIT),
+        concern=None if repair else verdict.concern,
+        lines=tuple(stretches[:_MOST_STRETCHES]),
+    )

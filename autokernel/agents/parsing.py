@@ -1,34 +1,22 @@
-"""Finds the file or the verdict in whatever a language model wrote."""
+"""Finds the file, the edits or the JSON object in whatever a language model wrote."""
 
 import ast
 import json
 import re
 import warnings
 from collections.abc import Iterator
-from typing import Annotated, get_args
+from typing import TypeVar
 
-from pydantic import StringConstraints, ValidationError, field_validator
+from pydantic import BaseModel
 
+from autokernel.agents.edits import EDIT, UnusableReplyError, apply_edits, has_edits
 from autokernel.core.dialogue import Reply
-from autokernel.core.knob import Concern
-from autokernel.core.record import Record
 
 _OPENING_FENCE = re.compile(r"(?P<indent> *)(?P<fence>`{3,}|~{3,})[^`]*")
 _DEFINES_CANDIDATE = re.compile(r"^(class ModelNew\b|ModelNew *=)", re.MULTILINE)
 _IMPORTS = re.compile(r"^(import|from) \w", re.MULTILINE)
 
-Sentence = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-
-
-class Verdict(Record):
-    finding: Sentence
-    remedy: Sentence
-    concern: Concern | None = None
-
-    @field_validator("concern", mode="before")
-    @classmethod
-    def _drop_unknown_concern(cls, value: object) -> object:
-        return value if value in get_args(Concern) else None
+Model = TypeVar("Model", bound=BaseModel)
 
 
 def answer_text(reply: Reply) -> str:
@@ -36,28 +24,48 @@ def answer_text(reply: Reply) -> str:
     return re.sub(r"\A\s*<think>.*?(</think>|\Z)", "", reply.text, flags=re.DOTALL).replace("\r\n", "\n")
 
 
-def find_source(reply: Reply) -> str | None:
-    """The last whole file that defines ModelNew. It may not compile: the harness will say so."""
+def find_source(reply: Reply, parent: str | None = None) -> str:
+    """The file that the reply holds, or makes of `parent`. It may not compile: the harness will say so."""
     text = answer_text(reply)
-    blocks = list(_fenced_blocks(text.split("\n"), keep_unclosed=not reply.cut_off))
-    if not reply.cut_off and _syntax_error(text) is None:
-        blocks = [text]
-    candidates = [block for block in blocks if _DEFINES_CANDIDATE.search(block)]
-    # A block with no import is an excerpt that explains the file.
-    files = [block for block in candidates if _IMPORTS.search(block)] or candidates
-    return files[-1].strip("\n") + "\n" if files else None
+    edited = has_edits(text)
+    if not reply.refused and (source := _whole_file(EDIT.sub("", text), reply.cut_off, excerpts=not edited)):
+        return source
+    if reply.cut_off:
+        raise UnusableReplyError("The reply was cut off at the output limit. Reason less, and write less.")
+    if reply.refused:
+        raise UnusableReplyError("The request was refused. It asks only for a numerical kernel.")
+    if not text.strip():
+        raise UnusableReplyError("The reply was empty.")
+    if not edited:
+        raise UnusableReplyError("The reply held no fenced Python block that defines ModelNew, and no edits.")
+    if parent is None:
+        raise UnusableReplyError("There is no candidate to edit. Send a whole file.")
+    return apply_edits(parent, text)
 
 
-def find_verdict(reply: Reply) -> Verdict | None:
-    """The last JSON object that is a valid verdict."""
+def find_object(reply: Reply, model: type[Model]) -> Model | None:
+    """The last JSON object that is a valid `model`."""
     text = answer_text(reply)
     decoder = json.JSONDecoder(strict=False)  # allows line breaks in strings
     for brace in reversed(list(re.finditer(r'\{\s*"', text))):
         try:
-            return Verdict.model_validate(decoder.raw_decode(text, brace.start())[0])
-        except (json.JSONDecodeError, ValidationError, RecursionError):
+            found = model.model_validate(decoder.raw_decode(text, brace.start())[0])
+            found.model_dump_json()  # JSON can spell a lone surrogate, which no session could store
+        except (ValueError, RecursionError):
             continue
+        return found
     return None
+
+
+def _whole_file(text: str, cut_off: bool, *, excerpts: bool) -> str | None:
+    """The last one that defines ModelNew."""
+    blocks = list(_fenced_blocks(text.split("\n"), keep_unclosed=not cut_off))
+    if not cut_off and _syntax_error(text) is None:
+        blocks = [text]
+    candidates = [block for block in blocks if _DEFINES_CANDIDATE.search(block)]
+    # A block with no import is an excerpt that explains the file.
+    files = [block for block in candidates if _IMPORTS.search(block)] or (candidates if excerpts else [])
+    return files[-1].strip("\n") + "\n" if files else None
 
 
 def _fenced_blocks(lines: list[str], *, keep_unclosed: bool) -> Iterator[str]:

@@ -15,6 +15,7 @@ class Advice(Record):
     finding: str
     remedy: str
     concern: Concern | None = None
+    lines: tuple[tuple[int, int], ...] = ()  # the first and last of each stretch to change, counted from 1
 
 
 class Prompt(Record):
