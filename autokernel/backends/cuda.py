@@ -87,7 +87,9 @@ def compile_only(target: str) -> Iterator[list[KernelResources]]:
 
 def _entry(binary: Binary, name: str) -> str:
     """One kernel's PTX."""
-    return next(part for part in binary.ptx.split(".entry ")[1:] if re.match(rf"{re.escape(name)}\s*\(", part))
+    return next(
+        part for part in binary.ptx.split(".entry ")[1:] if re.match(rf"{re.escape(name)}\s*\(", part)
+    )
 
 
 def _block_fault(step: CudaStep, binary: Binary) -> str | None:

@@ -75,13 +75,17 @@ class Launcher:
         self, cubin: bytes, name: str, device: int, grid: Sequence[int], block: Sequence[int], shared: int
     ) -> None:
         self._context = _context(device)
-        self._about = f" for {name}, grid {tuple(grid)}, block {tuple(block)}, {shared} bytes of shared memory"
+        self._about = (
+            f" for {name}, grid {tuple(grid)}, block {tuple(block)}, {shared} bytes of shared memory"
+        )
         function = c_void_p()
         with self._context:
             _call("cuModuleGetFunction", byref(function), _module(cubin, device), name.encode())
             # Static and dynamic memory over 48 KB needs asking. Steps may share a kernel, so never lower it.
             if shared > _shared_bytes_allowed.get(function.value, 0):
-                _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared, about=self._about)
+                _call(
+                    "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared, about=self._about
+                )
                 _shared_bytes_allowed[function.value] = shared
         self._head = (function, *map(c_uint, [*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared]))
 

@@ -68,4 +68,9 @@ AK_DEVICE void store(T* to, const Pack<From, N>& values) {
   AK_UNROLL for (int i = 0; i < count; ++i) write_word(to + i * (N / count), words[i]);
 }
 
+template <class T, class Index, class From, int N>
+AK_DEVICE void scatter(T* to, const Pack<Index, N>& offsets, const Pack<From, N>& values) {
+  AK_UNROLL for (int lane = 0; lane < N; ++lane) store(to + offsets[lane], Pack<From, 1>{{values[lane]}});
+}
+
 }  // namespace ak

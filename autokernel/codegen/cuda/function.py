@@ -1,0 +1,63 @@
+"""The frame of a kernel: its parameters, the width of its offsets, and its launch."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from autokernel.codegen import index
+from autokernel.codegen.candidate import PrintedStep
+from autokernel.codegen.cuda.values import C_TYPES, CudaEmitter
+from autokernel.codegen.emitter import indented, pointer_names
+from autokernel.codegen.expr import walk
+from autokernel.codegen.kernels import Kernel, Tensor, reads
+from autokernel.runtime.memory import span
+
+_NARROW_LIMIT = 2**30  # with room for the ends of tiles, which pass the ends of tensors
+
+
+class Function(NamedTuple):
+    text: str
+    step: PrintedStep
+
+
+class Shape(NamedTuple):
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+
+
+def pointers_of(kernel: Kernel) -> dict[Tensor, str]:
+    return pointer_names([*reads(kernel), kernel.target])
+
+
+def index_type(kernel: Kernel) -> str:
+    roots = [expr for expr, _ in kernel.nests] + list(getattr(kernel, "operands", ()))
+    ends = [span(tensor.shape, tensor.strides) for tensor in pointers_of(kernel)]
+    ends += [abs(end) for expr in walk(*roots) if expr.op in index.INDEX_OPS for end in index.bounds(expr)]
+    return "int" if max(ends) < _NARROW_LIMIT else "long long"
+
+
+def define(
+    name: str, kernel: Kernel, emitter: CudaEmitter, shape: Shape, preamble: Sequence[str] = ()
+) -> Function:
+    """The function around what `emitter` has printed."""
+    parameters = [
+        f"{'const ' * (tensor is not kernel.target)}{C_TYPES[tensor.dtype]}* __restrict__ {pointer}"
+        for tensor, pointer in emitter.pointers.items()
+    ]
+    body = [f"using Index = {index_type(kernel)};", *emitter.scopes[0].lines]
+    lines = [
+        *preamble,
+        f'extern "C" __global__ void __launch_bounds__({shape.threads})',
+        f"{name}({', '.join(parameters)}) {{",
+        *indented(body, "  "),
+        "}",
+    ]
+    operands = f"reads={[tensor.name for tensor in reads(kernel)]}, writes={[kernel.target.name]}"
+    shared = f", shared_bytes={shape.shared_bytes}" if shape.shared_bytes else ""
+    launch = f"CudaLaunch({name!r}, grid=({shape.blocks},), block=({shape.threads},), {operands}{shared})"
+    return Function("\n".join(lines), PrintedStep(kernel, launch))
+
+
+def power_of_two(at_least: float) -> int:
+    return 1 << (max(1, math.ceil(at_least)) - 1).bit_length()

@@ -1,0 +1,145 @@
+"""A Product as a call of matmul.cuh, with a second kernel where the depth is split."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from autokernel.backends.targets import Target
+from autokernel.codegen.cuda.function import Function, Shape, power_of_two
+from autokernel.codegen.cuda.tiles import RESULT_PADDING, Partials, TilePrinter, source, whole
+from autokernel.codegen.gpu.contractions import as_reductions, finish
+from autokernel.codegen.kernels import Map, Product
+from autokernel.core.knob import Choices, Knob
+
+
+class _Tile(NamedTuple):
+    rows: int
+    width: int  # the columns of all products together
+    warps_down: int
+    warps_across: int
+
+
+_TILES = {
+    f"{tile.rows}x{tile.width}": tile
+    for tile in (
+        _Tile(128, 128, 2, 4),
+        _Tile(128, 256, 2, 4),
+        _Tile(64, 128, 2, 2),
+        _Tile(128, 64, 2, 2),
+        _Tile(64, 64, 2, 2),
+        _Tile(32, 128, 1, 4),
+        _Tile(32, 64, 1, 4),
+        _Tile(16, 128, 1, 4),
+        _Tile(16, 64, 1, 4),
+        _Tile(16, 32, 1, 2),
+    )
+}
+_NO_TILE = "none"  # dot products: with few rows only the bandwidth counts
+_MAX_UNTILED_ROWS = 4
+_OFFERED_TILES = 5
+_MAX_FP32_TILE = 128 * 128
+_LOAD_COST = 64  # of an element in a tile's edge, in multiplications
+_MIN_SPLIT_DEPTH, _MAX_SPLITS = 256, 32
+
+
+def knobs(prefix: str, kernel: Product, target: Target) -> list[Knob]:
+    def cost(name: str) -> float:
+        tile = _TILES[name]
+        splits = _automatic_splits(kernel, tile, target)
+        waves = math.ceil(_blocks(kernel, tile) * splits / target.multiprocessors)
+        work = tile.rows * tile.width + _LOAD_COST * (tile.rows + tile.width)
+        return waves * work * (kernel.depth.attr / splits + _MIN_SPLIT_DEPTH * (1 + (splits > 1)) / 2)
+
+    is_narrow = kernel.left.attr.dtype.itemsize == 2
+    fitting = [
+        name
+        for name, tile in _TILES.items()
+        if (is_narrow or tile.rows * tile.width <= _MAX_FP32_TILE)
+        and _result_bytes(tile) <= target.shared_bytes_per_block
+    ]
+    tiles = sorted(fitting, key=cost)[:_OFFERED_TILES]
+    if (fewest := min(kernel.row.attr, kernel.column.attr)) <= _MAX_UNTILED_ROWS:
+        tiles.insert(0 if fewest == 1 else 1, _NO_TILE)
+    depths = ("64", "32", "128") if is_narrow else ("32", "16", "64")
+    splits = [str(count) for count in (1, 2, 4, 8) if count * _MIN_SPLIT_DEPTH // 4 <= kernel.depth.attr]
+    return [
+        Knob(name=f"{prefix}tile", values=tuple(tiles), concern="compute"),
+        Knob(name=f"{prefix}block_depth", values=depths, concern="memory"),
+        Knob(name=f"{prefix}stages", values=("3", "4", "2"), concern="memory"),
+        Knob(name=f"{prefix}splits", values=("auto", *splits * (len(splits) > 1)), concern="threading"),
+    ]
+
+
+def print_product(name: str, kernel: Product, choices: Choices, target: Target) -> list[Function | Map]:
+    if choices["tile"] == _NO_TILE:
+        return [*as_reductions(kernel)]
+    tile = _TILES[choices["tile"]]
+    columns = tile.width // len(kernel.rights)
+    left = source(kernel.left, kernel.row, kernel.depth)
+    first = source(kernel.rights[0], kernel.column, kernel.depth)
+    rights = [source(right, kernel.column, kernel.depth, first.along_depth) for right in kernel.rights]
+
+    def stage_bytes(depth: int) -> int:
+        return left.tile_bytes(tile.rows, depth) + len(rights) * first.tile_bytes(columns, depth)
+
+    depth, stages = (
+        min(int(choices["block_depth"]), max(16, power_of_two(kernel.depth.attr))),
+        int(choices["stages"]),
+    )
+    while stages * stage_bytes(depth) > target.shared_bytes_per_block:
+        depth, stages = (depth // 2, stages) if depth > 16 else (depth, stages - 1)
+    wanted = (
+        _automatic_splits(kernel, tile, target) if choices["splits"] == "auto" else int(choices["splits"])
+    )
+    steps = whole(kernel.depth.attr, depth) // depth
+    splits = math.ceil(steps / math.ceil(steps / wanted))  # so that none is empty
+
+    partials = Partials(kernel, len(rights), splits)
+    stores, rest = [(kernel.address, kernel.body)], []
+    if splits > 1:
+        totals = {hole: partials.reduce("sum", partials.load(p)) for p, hole in enumerate(kernel.results)}
+        stores, rest = (
+            [(partials.address(p), hole) for p, hole in enumerate(kernel.results)],
+            finish(kernel, totals),
+        )
+        kernel = replace(kernel, target=partials.tensor, address=stores[0][0], body=stores[0][1])
+
+    printer = TilePrinter(kernel)
+    holes = {hole: f"sums[{product}][lane]" for product, hole in enumerate(kernel.results)}
+    printer.finish(partials.split, "const auto& sums", holes, stores)
+    for label, operand in zip(("left", "right", "other_right"), (left, *rights), strict=False):
+        printer.source(label, operand)
+    plan = {
+        "block_rows": tile.rows,
+        "block_columns": columns,
+        "block_depth": depth,
+        "warps_down": tile.warps_down,
+        "warps_across": tile.warps_across,
+        "stages": stages,
+        "splits": splits,
+        "left_along_depth": left.along_depth,
+        "right_along_depth": first.along_depth,
+    }
+    threads = target.warp_size * tile.warps_down * tile.warps_across
+    shared_bytes = max(stages * stage_bytes(depth), _result_bytes(tile))
+    return [
+        printer.define(name, "matmul", plan, Shape(_blocks(kernel, tile) * splits, threads, shared_bytes)),
+        *rest,
+    ]
+
+
+def _blocks(kernel: Product, tile: _Tile) -> int:
+    across = math.ceil(kernel.column.attr / (tile.width // len(kernel.rights)))
+    return kernel.batch.attr * math.ceil(kernel.row.attr / tile.rows) * across
+
+
+def _result_bytes(tile: _Tile) -> int:
+    return 4 * tile.rows * (tile.width + RESULT_PADDING)
+
+
+def _automatic_splits(kernel: Product, tile: _Tile, target: Target) -> int:
+    """Enough to give every multiprocessor eight warps."""
+    warps = _blocks(kernel, tile) * tile.warps_down * tile.warps_across
+    return max(
+        1, min(8 * target.multiprocessors // warps, kernel.depth.attr // _MIN_SPLIT_DEPTH, _MAX_SPLITS)
+    )

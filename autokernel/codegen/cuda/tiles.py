@@ -1,0 +1,135 @@
+"""What products and attention share: the sources of their tiles, their epilogue, and their Plan."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from autokernel.codegen import index
+from autokernel.codegen.cuda.function import Function, Shape, define, index_type, pointers_of
+from autokernel.codegen.cuda.packs import WORD_BYTES, Packs, best_packs
+from autokernel.codegen.cuda.values import C_TYPES, CudaEmitter, divides_fast
+from autokernel.codegen.emitter import indented
+from autokernel.codegen.expr import Expr, make, var
+from autokernel.codegen.gpu.maps import step
+from autokernel.codegen.kernels import Attention, Product, Tensor
+from autokernel.codegen.rewrite import substitution
+
+RESULT_PADDING = 8  # floats after each row of Results in tile.cuh
+
+
+class Source(NamedTuple):
+    """An operand, as Tile::fill takes it."""
+
+    load: Expr
+    outer: Expr
+    depth: Expr
+    along_depth: bool
+    in_runs: bool
+
+    def tile_bytes(self, outer: int, depth: int) -> int:
+        lines, length = (outer, depth) if self.along_depth else (depth, outer)
+        return lines * (length * self.load.attr.dtype.itemsize + WORD_BYTES)
+
+
+def source(load: Expr, outer: Expr, depth: Expr, along_depth: bool | None = None) -> Source:
+    """Reads 16 bytes at a time, in either direction unless one is given, where they are sure to be aligned."""
+    address, run = load.args[0], WORD_BYTES // load.attr.dtype.itemsize
+    for along in (True, False) if along_depth is None else (along_depth,):
+        variable = depth if along else outer
+        if variable.attr % run == 0 and (packs := Packs(variable, run)).start(packs.split(address)):
+            return Source(load, outer, depth, along, in_runs=True)
+    if along_depth is None:
+        along_depth = step(address, depth) == 1 or step(address, outer) != 1
+    return Source(load, outer, depth, along_depth, in_runs=False)
+
+
+def whole(size: int, unit: int) -> int:
+    return math.ceil(size / unit) * unit
+
+
+class Partials:
+    """The fp32 buffer in which each split of a kernel leaves `planes` values for every result."""
+
+    def __init__(self, kernel: Product | Attention, planes: int, splits: int) -> None:
+        self.split = var(splits)
+        self._point = self.split, kernel.batch, kernel.row, kernel.column
+        shape = (planes, *(axis.attr for axis in self._point))
+        self.tensor = Tensor(f"{kernel.target.name}_parts", shape, index.contiguous_strides(shape))
+
+    def address(self, plane: int) -> Expr:
+        return index.dot([index.literal(plane), *self._point], self.tensor.strides)
+
+    def load(self, plane: int) -> Expr:
+        return self.tensor.load(self.address(plane))
+
+    def reduce(self, combine: str, term: Expr) -> Expr:
+        own = var(self.split.attr)
+        return make("reduce", "float", own, substitution({self.split: own})(term), attr=combine)
+
+
+class TilePrinter:
+    """Prints the lambdas that a header's function takes, and then the kernel that calls it."""
+
+    def __init__(self, kernel: Product | Attention) -> None:
+        self._kernel = kernel
+        self._emitter = CudaEmitter(pointers_of(kernel), divides_fast(kernel.target, kernel.body))
+        self.packs = best_packs(kernel.column, kernel.target.load(kernel.address))
+        self._lambdas: list[str] = []
+
+    def finish(
+        self, split: Expr, parameters: str, holes: Mapping[Expr, str], stores: Sequence[tuple[Expr, Expr]]
+    ) -> None:
+        """`stores` holds addresses in the target with their values. A hole's text may use `lane`."""
+        kernel, packs = self._kernel, self.packs
+        named = {
+            hole: make("hole", "float", packs.chunk, packs.lane, attr=text) for hole, text in holes.items()
+        }
+        fill = substitution(named)
+        variables = {kernel.batch: "batch", split: "split", kernel.row: "row", packs.chunk: "chunk"}
+
+        def body() -> str:
+            self._emitter.emit(f"[[maybe_unused]] const Index chunk = column / {packs.lanes};")
+            return "\n".join(
+                self._emitter.store(packs, kernel.target, packs.split(address), packs.split(fill(value)))
+                for address, value in stores
+            )
+
+        head = f"Index batch, Index split, Index row, Index column, {parameters}"
+        self._add("finish", self._emitter.function(head, variables, body))
+
+    def value(self, name: str, variables: Mapping[Expr, str], more: str, expr: Expr) -> None:
+        head = ", ".join([*(f"Index {each}" for each in variables.values()), more])
+        self._add(
+            name, self._emitter.function(head, variables, lambda: f"return {self._emitter.value(expr)};")
+        )
+
+    def source(self, name: str, operand: Source) -> None:
+        emitter = self._emitter
+
+        def body() -> str:
+            address = f"{emitter.pointers[operand.load.attr]} + {emitter.value(operand.load.args[0])}"
+            return f"return {address};" if operand.in_runs else f"return load<1>({address})[0];"
+
+        variables = {self._kernel.batch: "batch", operand.outer: "outer", operand.depth: "k"}
+        self._add(name, emitter.function("Index batch, Index outer, Index k", variables, body))
+
+    def define(self, name: str, function: str, plan: Mapping[str, int], shape: Shape) -> Function:
+        kernel = self._kernel
+        sizes = {"rows": kernel.row.attr, "columns": kernel.column.attr, "depth": kernel.depth.attr}
+        down = step(kernel.address, kernel.column) != 1 and step(kernel.address, kernel.row) == 1
+        common = {"lanes": self.packs.lanes, "finish_down": down, "shared_bytes": shape.shared_bytes}
+        members = [
+            f"using Element = {C_TYPES[kernel.operands[0].attr.dtype]};",
+            f"using Index = {index_type(kernel)};",
+            *(
+                f"static constexpr {'bool' if isinstance(size, bool) else 'Index'} {key} = {str(size).lower()};"
+                for key, size in {**sizes, **plan, **common}.items()
+            ),
+        ]
+        self._emitter.emit(f"ak::{function}<{name}_plan>({', '.join(self._lambdas)});")
+        struct = [f"struct {name}_plan {{", *indented(members, "  "), "};"]
+        return define(name, kernel, self._emitter, shape, struct)
+
+    def _add(self, name: str, text: str) -> None:
+        self._emitter.emit(f"const auto {name} = {text};")
+        self._lambdas.append(name)
