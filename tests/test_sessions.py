@@ -21,7 +21,8 @@ from autokernel.core.evaluation import Evaluation
 from autokernel.core.profile import ModelIdentity
 from autokernel.core.race import ModelVerdict
 from autokernel.core.record import digest
-from autokernel.pipeline import optimize, searching, stages, work
+from autokernel.executor import local
+from autokernel.pipeline import device_jobs, searching, work
 from autokernel.store import disk
 from autokernel.store.folder import SessionFolder
 from autokernel.store.log import Log
@@ -81,6 +82,8 @@ class World:
     def close(self):
         pass
 
+    rest = close
+
     def assemble(self, path, profile, elites, progress):
         self.work("assemble")
         return {"kernels/a.py": elites["[bold]a"][0].source + "\n"}
@@ -95,12 +98,11 @@ def world(tmp_path, monkeypatch):
     world = World(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    for name in ("profile_model", "assemble", "judge_kernels"):
-        monkeypatch.setattr(stages, name, getattr(world, name))
-    monkeypatch.setattr(stages, "LocalExecutor", lambda target: world)
+    for name in ("profile_model", "assemble", "judge_kernels", "identify"):
+        monkeypatch.setattr(device_jobs, name, getattr(world, name))
+    monkeypatch.setattr(local, "Slot", lambda aim, environment: world)
     monkeypatch.setattr(work, "BuiltinCoder", lambda: world)
     monkeypatch.setattr(searching, "LLM_PAUSES_S", (0, 0))
-    monkeypatch.setattr(optimize, "identify", world.identify)
     return world
 
 
@@ -332,7 +334,6 @@ def test_a_failing_llm_stops_the_run_resumably(world, server, code, words):
     [
         ["--backend", "cuda"],
         ["--device", "cuda"],
-        ["--ray", "auto"],
         ["--search", "mcts"],
         ["--minutes", "nan"],
         ["--candidates", "0"],

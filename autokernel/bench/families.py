@@ -22,8 +22,8 @@ class Family:
 _ROWS = {"M": (10, 32768), "N": (200, 4096)}
 _MATRIX = {"x": "randn(M, N)"}
 _GATED = {"gate": "nn.Linear(K, N, bias=False)", "up": "nn.Linear(K, N, bias=False)"}
-_HEADS = {name: "randn(B, S, H, D).transpose(1, 2)" for name in "qkv"}
-_GROUPED = {name: "randn(B, G, S, D)" for name in "kv"}
+_HEADS = dict.fromkeys("qkv", "randn(B, S, H, D).transpose(1, 2)")
+_GROUPED = dict.fromkeys("kv", "randn(B, G, S, D)")
 
 FAMILIES = {
     "elementwise": Family(

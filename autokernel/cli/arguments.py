@@ -8,6 +8,7 @@ import typer
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL.py", help="Defines Model and get_inputs().")]
 SessionPath = Annotated[Path | None, typer.Argument(metavar="[DIR]", help="A session. Default: the latest.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+RayAddress = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Evaluate on this Ray cluster.")]
 Minutes = Annotated[float | None, typer.Option(metavar="M", help="Minutes of search.")]
 Dollars = Annotated[float | None, typer.Option(metavar="D", help="Dollars for LLM calls.")]
 Candidates = Annotated[int | None, typer.Option(metavar="N", help="Candidates to try.")]

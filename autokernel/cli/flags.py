@@ -9,13 +9,11 @@ from autokernel.search.policies import POLICIES
 _BACKENDS: dict[str, Backend] = {"auto": "cpp", "cpp": "cpp", "triton": "triton"}
 
 
-def require_local_cpu(device: str, ray: str | None) -> None:
+def require_cpu(device: str) -> None:
     if device not in ("cpu", "auto"):
         raise SetupError(
             f"--device {device} is not in this release, which optimizes for the CPU. Leave it out."
         )
-    if ray is not None:
-        raise SetupError("--ray is not in this release, which evaluates on this machine. Leave it out.")
 
 
 def parse_backend(name: str) -> Backend:

@@ -1,15 +1,26 @@
-"""The worker's side of an executor."""
+"""The process that holds a slot's harness."""
 
 import functools
 
+import torch
+
+from autokernel.capture.placement import resolve
 from autokernel.core.evaluation import Evaluation
 from autokernel.core.problem import Problem
+from autokernel.core.profile import Hardware, Placement
 from autokernel.harness.evaluate import Harness
+from autokernel.profiling.machine import describe_hardware
 
 
 class HarnessHost:
     def __init__(self) -> None:
         self._harness_for = functools.cache(Harness)
 
-    def evaluate(self, problem: Problem, source: str, target: str | None) -> Evaluation:
-        return self._harness_for(target).evaluate(problem, source)
+    def evaluate(self, problem: Problem, source: str, device: str, target: str | None) -> Evaluation:
+        hardware = describe_hardware(torch.device(resolve(Placement(device=device)).device))
+        return self._harness_for(target).evaluate(problem, source).model_copy(update={"hardware": hardware})
+
+    def inventory(self) -> list[Hardware]:
+        """The processor, then each visible GPU."""
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+        return [describe_hardware(torch.device(name)) for name in ("cpu", *(f"cuda:{gpu}" for gpu in gpus))]

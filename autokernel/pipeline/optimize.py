@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from autokernel.core.errors import SetupError
+from autokernel.core.errors import MachineError, SetupError
 from autokernel.core.events import Budget, Budgeted, Started
 from autokernel.core.progress import Progress
 from autokernel.core.settings import Settings
+from autokernel.executor.interface import Executor
 from autokernel.pipeline import identity, stages
+from autokernel.pipeline.device_jobs import DeviceJobs
 from autokernel.pipeline.session import Session
 from autokernel.pipeline.setup import announce, prepare
 from autokernel.pipeline.status import Status, describe
-from autokernel.profiling.profile import identify
 from autokernel.sandbox.worker import WorkerError
 from autokernel.search.budget import first_limits, raised_limits, require_sensible
 from autokernel.store.disk import DiskFullError, require_room
@@ -20,10 +21,13 @@ from autokernel.store.folder import SessionFolder, latest, set_latest
 from autokernel.store.log import Log
 
 
-def optimize(settings: Settings, given: Budget, path: Path | None, progress: Progress) -> Status:
+def optimize(
+    settings: Settings, given: Budget, path: Path | None, executor: Executor, progress: Progress
+) -> Status:
     """Runs a new session in the folder `path`, or in the user's state folder."""
     require_sensible(given)
     client = prepare(settings, given)
+    jobs = DeviceJobs(executor, settings)
     limits = first_limits(given, paid=client is not None and client.priced)
     folder = SessionFolder.make(path, settings.model_path)
     with _writing(folder, progress, create=True) as log:
@@ -38,19 +42,19 @@ def optimize(settings: Settings, given: Budget, path: Path | None, progress: Pro
         progress.note(f"Session: {folder.path}")
         announce(settings, limits, progress)
         try:
-            stages.measure(session, progress)
+            stages.measure(session, jobs)
         except SetupError as error:
-            if not isinstance(error, DiskFullError):
+            if not isinstance(error, DiskFullError | MachineError):
                 require_room(folder.path, str(error))
                 # The model file is at fault. Once it is mended, the same command should work.
                 folder.discard()
                 set_latest(previous)
             raise
-        stages.carry_on(session, client, progress)
+        stages.carry_on(session, jobs, client, progress)
         return describe(session, running=False)
 
 
-def resume(path: Path | None, given: Budget, progress: Progress) -> Status:
+def resume(path: Path | None, given: Budget, executor: Executor, progress: Progress) -> Status:
     """Goes on with the given session or the latest, and adds `given` to its budgets."""
     require_sensible(given)
     folder = SessionFolder.find(path)
@@ -63,7 +67,8 @@ def resume(path: Path | None, given: Budget, progress: Progress) -> Status:
             return describe(session, running=False)
         if not idle:
             require_room(folder.path)
-        needs_profile = _check_model(session, progress)
+        jobs = DeviceJobs(executor, session.settings, session.profile.hardware if session.profile else None)
+        needs_profile = _check_model(session, jobs, progress)
         if idle and not needs_profile:
             progress.note("The session has finished. To search on, add --minutes or --candidates.")
             return describe(session, running=False)
@@ -75,18 +80,18 @@ def resume(path: Path | None, given: Budget, progress: Progress) -> Status:
             )
         announce(session.settings, session.scheduler.limits, progress)
         if needs_profile:
-            stages.measure(session, progress)
-        stages.carry_on(session, client, progress)
+            stages.measure(session, jobs)
+        stages.carry_on(session, jobs, client, progress)
         return describe(session, running=False)
 
 
-def _check_model(session: Session, progress: Progress) -> bool:
+def _check_model(session: Session, jobs: DeviceJobs, progress: Progress) -> bool:
     """Refuses a model that has changed. Returns whether this hardware still needs a profile."""
     if session.profile is None:
         return True
     identity.require_same_sources(session)
     with progress.step("Checking that the model is unchanged"):
-        model, hardware = identify(session.settings.model_path, session.settings.placement)
+        model, hardware = jobs.identify()
     identity.require_same_weights(session, model)
     if hardware != session.profile.hardware:
         before = dict(session.profile.hardware)
@@ -101,7 +106,7 @@ def _writing(folder: SessionFolder, progress: Progress, *, create: bool = False)
     try:
         with folder.locked(), closing(Log(folder.log_path, create=create)) as log:
             yield log
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, MachineError):
         progress.note(f"Finished work is kept. To go on: {folder.command('resume')}")
         raise
     except DiskFullError:

@@ -1,9 +1,7 @@
 """The checks that come before any slow work, and the lines that say what will run."""
 
-import sysconfig
 from pathlib import Path
 
-from autokernel import backends
 from autokernel.core.errors import SetupError
 from autokernel.core.events import Budget
 from autokernel.core.profile import Profile
@@ -25,12 +23,6 @@ def prepare(settings: Settings, given: Budget) -> Client | None:
         raise SetupError(
             f"The price of {settings.llm} is unknown, so --dollars could not be kept. Leave --dollars out, "
             "or start the session with --price IN,OUT in dollars per million input and output tokens."
-        )
-    backends.require(settings.backend, settings.target)
-    if settings.backend == "cpp" and not Path(sysconfig.get_path("include"), "Python.h").is_file():
-        raise SetupError(
-            "Python.h is missing, so torch.compile cannot build the baselines. "
-            "Install Python's headers (on Debian and Ubuntu: python3-dev)."
         )
     return client
 

@@ -1,34 +1,31 @@
 """The stages of a run. Each one looks at the session, and does only what is still to do."""
 
 import shutil
-from contextlib import closing
 
 from autokernel.core.events import Assembled, Evaluated, Finished, Profiled, Raced
 from autokernel.core.profile import Hotspot
 from autokernel.core.progress import Progress
 from autokernel.core.record import digest
 from autokernel.executor.interface import Executor
-from autokernel.executor.local import LocalExecutor
 from autokernel.llm.client import Client
 from autokernel.patch.edit import edited_source
-from autokernel.pipeline.assemble import Elite, assemble
+from autokernel.pipeline.assemble import Elite
+from autokernel.pipeline.device_jobs import DeviceJobs
 from autokernel.pipeline.identity import require_same_sources
 from autokernel.pipeline.searching import Search, evaluate
 from autokernel.pipeline.session import Session
 from autokernel.pipeline.setup import announce_profile
-from autokernel.pipeline.verify import judge_kernels
-from autokernel.profiling.profile import profile_model
 from autokernel.store.disk import DiskFullError, mentions_full_disk, require_room
 
 
-def measure(session: Session, progress: Progress) -> None:
+def measure(session: Session, jobs: DeviceJobs) -> None:
     """Profiles the model on this hardware."""
     patched_model = digest(edited_source(session.settings.model_path))  # refuses a patched model
     home = session.folder.problems_path
     folder = home / str(session.profiles)
     shutil.rmtree(folder, ignore_errors=True)  # what a killed capture left
     folder.mkdir(parents=True)
-    profile = profile_model(session.settings.model_path, folder, progress, session.settings.placement)
+    profile = jobs.profile(folder)
     require_room(session.folder.path, " ".join(profile.notes))
 
     def portable(hotspot: Hotspot) -> Hotspot:
@@ -41,20 +38,19 @@ def measure(session: Session, progress: Progress) -> None:
         shutil.rmtree(older, ignore_errors=True)
 
 
-def carry_on(session: Session, client: Client | None, progress: Progress) -> None:
+def carry_on(session: Session, jobs: DeviceJobs, client: Client | None, progress: Progress) -> None:
     """Everything after the profile."""
     assert session.profile is not None
     announce_profile(session.profile, progress)
-    with closing(LocalExecutor(session.settings.target)) as executor:
-        _verify_again(session, executor, progress)
-        with progress.step("Searching"):
-            Search(session, executor, client, progress).run()
+    _verify_again(session, jobs.executor, progress)
+    with progress.step("Searching"):
+        Search(session, jobs.executor, client, progress).run()
     reason = session.scheduler.why_over()
     progress.note(f"The search is over: {reason}.")
     require_same_sources(session)
-    _assemble(session, progress)
+    _assemble(session, jobs)
     if session.awaits_race:
-        _race(session, progress)
+        _race(session, jobs)
     elif session.result:
         progress.note("The best kernels are the same as before, so the last result stands.")
     session.record(Finished(reason=reason))
@@ -68,7 +64,7 @@ def _verify_again(session: Session, executor: Executor, progress: Progress) -> N
                 session.record(Evaluated(number=candidate.request.number, evaluation=evaluation))
 
 
-def _assemble(session: Session, progress: Progress) -> None:
+def _assemble(session: Session, jobs: DeviceJobs) -> None:
     assert session.profile is not None
     ledger = session.ledger
     elites: dict[str, list[Elite]] = {}
@@ -83,15 +79,15 @@ def _assemble(session: Session, progress: Progress) -> None:
         return
     hotspots = tuple(map(session.located, session.profile.hotspots))
     profile = session.profile.model_copy(update={"hotspots": hotspots})
-    files = assemble(session.settings.model_path, profile, elites, progress)
+    files = jobs.assemble(profile, elites)
     require_room(session.folder.path)
     session.record(Assembled(elites=frozenset(numbers), kernel_files=session.store_files(files)))
 
 
-def _race(session: Session, progress: Progress) -> None:
+def _race(session: Session, jobs: DeviceJobs) -> None:
     assert session.profile is not None and session.assembled is not None
     kernel_files = session.load_files(session.assembled.kernel_files)
-    verdict, files = judge_kernels(session.settings.model_path, session.profile, kernel_files, progress)
+    verdict, files = jobs.judge(session.profile, kernel_files)
     # A full disk must neither fail the kernels nor take a baseline out of their way.
     failures = " ".join([verdict.reason, *(verdict.race.skipped.values() if verdict.race else ())])
     require_room(session.folder.path, failures)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from autokernel.cli.arguments import Candidates, Dollars, Json, Minutes, ModelPath, SessionPath
+from autokernel.cli.arguments import Candidates, Dollars, Json, Minutes, ModelPath, RayAddress, SessionPath
 from autokernel.cli.exits import guarded
 
 
@@ -28,7 +28,7 @@ def optimize(
     dollars: Dollars = None,
     candidates: Candidates = None,
     seed: Annotated[int, typer.Option(metavar="S", help="Seeds the search's choices.")] = 0,
-    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Not in this release.")] = None,
+    ray: RayAddress = None,
     as_json: Json = False,
 ) -> None:
     """Search for faster kernels, then race the result against torch.compile.
@@ -41,7 +41,7 @@ def optimize(
     from autokernel.core.events import Budget
     from autokernel.core.settings import Settings
 
-    flags.require_local_cpu(device, ray)
+    flags.require_cpu(device)
     settings = Settings(
         model_path=model.resolve(),
         backend=flags.parse_backend(backend),
@@ -52,10 +52,13 @@ def optimize(
         search=flags.parse_search(search),
         seed=seed,
     )
+    from autokernel.executor.opening import open_executor
     from autokernel.pipeline.optimize import optimize
 
     budget = Budget(minutes=minutes, dollars=dollars, candidates=candidates)
-    show(optimize(settings, budget, session, ConsoleProgress()), as_json)
+    progress = ConsoleProgress()
+    with open_executor(ray, progress) as executor:
+        show(optimize(settings, budget, session, executor, progress), as_json)
 
 
 @guarded()
@@ -64,13 +67,17 @@ def resume(
     minutes: Minutes = None,
     dollars: Dollars = None,
     candidates: Candidates = None,
+    ray: RayAddress = None,
     as_json: Json = False,
 ) -> None:
     """Go on with a session. Budgets given here are added."""
     from autokernel.cli.progress import ConsoleProgress
     from autokernel.cli.views.status import show
     from autokernel.core.events import Budget
+    from autokernel.executor.opening import open_executor
     from autokernel.pipeline.optimize import resume
 
     budget = Budget(minutes=minutes, dollars=dollars, candidates=candidates)
-    show(resume(session, budget, ConsoleProgress()), as_json)
+    progress = ConsoleProgress()
+    with open_executor(ray, progress) as executor:
+        show(resume(session, budget, executor, progress), as_json)

@@ -1,0 +1,65 @@
+"""Everything besides evaluations that needs the device. Each call is the same here and on a cluster."""
+
+import sysconfig
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from autokernel import backends
+from autokernel.core.errors import SetupError
+from autokernel.core.evaluation import Backend
+from autokernel.core.profile import Hardware, ModelIdentity, Placement, Profile
+from autokernel.core.progress import Progress
+from autokernel.core.race import ModelVerdict
+from autokernel.core.settings import Settings
+from autokernel.executor.interface import Aim, Executor, Job
+from autokernel.patch.folder import Files
+from autokernel.pipeline.assemble import Elite, assemble
+from autokernel.pipeline.verify import judge_kernels
+from autokernel.profiling.profile import identify, profile_model
+
+
+class DeviceJobs:
+    """Aims `executor` at the session's device, and raises SetupError unless kernels build there."""
+
+    def __init__(self, executor: Executor, settings: Settings, preferred: Hardware | None = None) -> None:
+        self.executor = executor
+        self._model_path, self._placement = settings.model_path, settings.placement
+        executor.aim(Aim(self._placement.device, settings.target, preferred))
+        executor.run(Job("Looking for compilers", _require_tools, (settings.backends, settings.target)))
+
+    def identify(self) -> tuple[ModelIdentity, Hardware]:
+        arguments = self._model_path, self._placement
+        return self.executor.run(Job("Loading the model", _identify, arguments, self._model_path))
+
+    def profile(self, folder: Path) -> Profile:
+        """Fills the empty `folder` with the hotspots' problems."""
+        arguments = self._model_path, folder, self._placement
+        job = Job("Capturing and measuring the model", _profile, arguments, self._model_path, folder)
+        return self.executor.run(job)
+
+    def assemble(self, profile: Profile, elites: Mapping[str, Sequence[Elite]]) -> dict[str, str]:
+        arguments = self._model_path, profile, elites
+        return self.executor.run(Job("Assembling the winners", assemble, arguments, self._model_path))
+
+    def judge(self, profile: Profile, kernel_files: Files) -> tuple[ModelVerdict, dict[str, str]]:
+        arguments = self._model_path, profile, kernel_files
+        job = Job("Checking and racing the patched model", judge_kernels, arguments, self._model_path)
+        return self.executor.run(job)
+
+
+def _require_tools(wanted: Sequence[Backend], target: str | None, _: Progress) -> None:
+    for backend in wanted:
+        backends.require(backend, target)
+    if "cpp" in wanted and not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        raise SetupError(
+            "Python.h is missing, so torch.compile cannot build the baselines. "
+            "Install Python's headers (on Debian and Ubuntu: python3-dev)."
+        )
+
+
+def _identify(model_path: Path, placement: Placement, _: Progress) -> tuple[ModelIdentity, Hardware]:
+    return identify(model_path, placement)
+
+
+def _profile(model_path: Path, folder: Path, placement: Placement, progress: Progress) -> Profile:
+    return profile_model(model_path, folder, progress, placement)
