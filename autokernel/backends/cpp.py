@@ -11,7 +11,10 @@ from unittest.mock import patch
 
 import torch
 
+from autokernel.backends.vectoriser import vectoriser_report
 from autokernel.runtime import native
+
+__all__ = ["Watcher", "vectoriser_report"]
 
 Launched = Callable[[Path], None]
 _INSTALLED = (sys.prefix, sys.base_prefix, "/usr/lib", "/lib")

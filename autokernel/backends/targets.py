@@ -112,6 +112,13 @@ def resident_blocks(kernel: KernelResources) -> dict[str, int]:
     }
 
 
+def occupancy(kernel: KernelResources) -> tuple[float, str]:
+    """The share of a multiprocessor's threads that the kernel can fill, and what limits it."""
+    target, limits = find(kernel.target), resident_blocks(kernel)
+    limiter = min(limits, key=limits.__getitem__)
+    return limits[limiter] * _whole_warps(kernel, target) / target.threads_per_multiprocessor, limiter
+
+
 def _whole_warps(kernel: KernelResources, target: Target) -> int:
     return max(1, math.ceil(kernel.threads / target.warp_size)) * target.warp_size
 

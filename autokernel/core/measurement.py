@@ -18,6 +18,13 @@ class Timing(Record):
     candidate_peak_bytes: int | None = None
     policy: str = ""  # the caches and the precision settings, the same on both sides
     flags: tuple[str, ...] = ()  # reasons to doubt the figure
+    # The leader's standing times this kernel's speed over the leader's, where the two raced each other.
+    by_leader: float | None = None
+
+    @property
+    def standing(self) -> float:
+        """For ranking, never for reporting: kernels drift less against each other than against eager."""
+        return self.by_leader or self.speedup
 
     @property
     def won(self) -> bool:
@@ -62,3 +69,4 @@ class KernelCounters(Record):
 class Counters(Record):
     launches: tuple[KernelCounters, ...] = ()
     unavailable: str | None = None  # why this machine gives no counters at all, with the fix
+    failure: str | None = None  # why this one candidate has none

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shutil
 import subprocess
 import tempfile
@@ -53,12 +54,26 @@ def build(source: str) -> Path:
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache) as folder:
         Path(folder, "kernel.cpp").write_text(source, encoding="utf-8")
-        command = [compiler, *FLAGS, f"-I{INCLUDE}", "kernel.cpp", "-o", "kernel.so"]
+        command = [compiler, *FLAGS, *_remarks(compiler), f"-I{INCLUDE}", "kernel.cpp", "-o", "kernel.so"]
         run = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
         if run.returncode != 0:
             raise BuildError(f"{compiler} failed:\n{run.stderr[:4000]}")
+        remarks = Path(folder, "remarks")
+        said = run.stderr + (remarks.read_text(errors="replace") if remarks.exists() else "")
+        remarks.write_text("\n".join(re.findall(r"(?m)^kernel\.cpp:.*", said)), encoding="utf-8")
+        remarks.replace(library.with_suffix(".remarks"))
+        Path(folder, "kernel.cpp").replace(library.with_suffix(".cpp"))
         Path(folder, "kernel.so").replace(library)
     return library
+
+
+@functools.cache
+def _remarks(compiler: str) -> tuple[str, ...]:
+    """The flags that make it say which loops it vectorised. They do not change the code."""
+    version = subprocess.run([compiler, "--version"], capture_output=True).stdout
+    if b"clang" in version:
+        return tuple(f"-Rpass{kind}=loop-vectorize" for kind in ("", "-missed", "-analysis"))
+    return ("-fopt-info-vec-optimized-missed=remarks",) if b"Free Software Foundation" in version else ()
 
 
 @functools.cache
