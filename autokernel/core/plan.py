@@ -72,3 +72,19 @@ class Recollection(Record):
     winner: Winner | None = None
     lessons: tuple[str, ...] = ()
     stale: dict[str, int] = Field(default_factory=dict)  # by pair: the tries that failed to beat the winner
+
+
+class Intention(Record):
+    """One node of a tree of intentions, as the planner and the user see it."""
+
+    id: str
+    under: str | None
+    intention: str
+    gain: float
+    difficulty: float
+    confidence: float
+    attempts: int
+    visits: int
+    pruned: bool
+    candidate: int | None  # the best correct one that implements it
+    speedup: float | None

@@ -5,16 +5,20 @@ from typing import NamedTuple
 
 from autokernel.agents.builtin import BuiltinCoder, BuiltinJudge
 from autokernel.agents.llm_pair import LlmCoder, LlmJudge
+from autokernel.agents.moves import moves_for
+from autokernel.agents.planner import LlmPlanner
 from autokernel.agents.roles import Ask, Brief, Draft
 from autokernel.agents.tuner import Setting, next_setting, tunables_of, with_setting
 from autokernel.core.errors import SetupError, UnsupportedError
-from autokernel.core.events import Advised, Declined, Generated, Step
+from autokernel.core.events import Advised, Declined, Generated, Guided, Revised, Step
 from autokernel.core.record import digest
 from autokernel.pipeline.briefing import Briefing
 from autokernel.pipeline.session import Session
 from autokernel.search.candidate import Candidate
 from autokernel.search.ledger import OpenRequest
 from autokernel.search.traits import traits_of
+
+_GUIDANCE_SHOWN = 3
 
 
 class Outcome(NamedTuple):
@@ -56,6 +60,8 @@ class Workshop:
         if request.task == "tune":
             return self._tuning(work)
         brief = self._briefing.brief(work)
+        if not request.gives_candidate:
+            return self._planning(work, brief)
         if (parent := brief.parent) and work.advice is None:
 
             def advise(ask: Ask) -> Outcome:
@@ -65,8 +71,21 @@ class Workshop:
             return advise
         return self._llm_writing(work, brief) if request.pair == "llm" else self._generating(work, brief)
 
+    def _planning(self, work: OpenRequest, brief: Brief) -> Work:
+        number = work.request.number
+        if work.request.task == "plan":
+            policy = self._ledger.fronts[work.request.hotspot].policies["llm", work.backend]
+            tree, moves = policy.outline(), policy.moves
+            return lambda ask: Outcome(
+                Revised(number=number, edits=LlmPlanner(ask).revise(brief, tree, moves))
+            )
+        best = sorted(self._ledger.guidance.entries, key=lambda entry: -entry.score)[:_GUIDANCE_SHOWN]
+        scored = [(entry.text, entry.uses, entry.score) for entry in best]
+        return lambda ask: Outcome(Guided(number=number, guidance=LlmPlanner(ask).guide(brief, scored)))
+
     def _llm_writing(self, work: OpenRequest, brief: Brief) -> Work:
         number, screens = work.request.number, self._session.settings.screen
+        surveyed = self._ledger.fronts[work.request.hotspot].grounds[work.backend].moves is not None
 
         def write(ask: Ask) -> Outcome:
             try:
@@ -75,7 +94,7 @@ class Workshop:
                 return Outcome(Declined(number=number, cause="unsupported", reason=str(error)))
             if screens and draft.fault is None:
                 draft = draft.model_copy(update={"fault": LlmJudge(ask).screen(brief, draft.source)})
-            return _generated(number, draft)
+            return _generated(number, draft, moves=None if surveyed else moves_for(brief))
 
         return write
 
@@ -95,7 +114,9 @@ class Workshop:
                 # One region that trips the generator must not end the search of all the others.
                 reason = f"the generator failed: {type(error).__name__}: {error}"
                 return Outcome(Declined(number=number, cause="failed", reason=reason))
-            return _generated(number, draft, knobs=knobs)
+            return _generated(
+                number, draft, knobs=knobs, moves=None if knobs is None else moves_for(brief, knobs)
+            )
 
         return write
 

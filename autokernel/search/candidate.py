@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from autokernel.core.dialogue import Advice
 from autokernel.core.evaluation import Backend, Evaluation
 from autokernel.core.events import Generated, Proposed
+from autokernel.core.knob import Choices
 
 IMPROVEMENT = 1.02  # less is within the noise of a timing
 
@@ -25,6 +26,7 @@ class Candidate:
     failures: int = 0  # rejected ancestors since `base`
     evaluation: Evaluation | None = None  # None until it has been evaluated on this hardware
     advice: Advice | None = None
+    asked_for: str | None = None  # the judge's remedy for `base`
 
     @property
     def number(self) -> int:
@@ -50,6 +52,13 @@ class Candidate:
         return None
 
     @property
+    def changes(self) -> Choices:
+        """The generator's choices in which it differs from its base."""
+        before = self.base and self.base.draft.choices
+        after = (self.draft.choices or {}) if before else {}
+        return {name: value for name, value in after.items() if before and before.get(name) != value}
+
+    @property
     def reward(self) -> float:
         """From 0 for a failure to 1 for a gain of a tenth. It has no unit."""
         if not self.accepted:
@@ -58,5 +67,7 @@ class Candidate:
         return 0.3 if gain is None else min(1.0, max(0.1, 0.3 + 7 * gain))
 
     def descend_from(self, parent: "Candidate") -> None:
+        if parent.rejected:
+            self.asked_for = parent.asked_for
         self.depth = parent.depth + parent.accepted
         self.base, self.failures = (parent.base, parent.failures + 1) if parent.rejected else (parent, 0)

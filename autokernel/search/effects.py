@@ -69,12 +69,12 @@ class Effects:
         lent = self._lent(knob, value) * own.variance / _PRIOR_VARIANCE
         return Belief(_by_rank(knob, value) + own.mean + lent, own.variance)
 
-    def promise(self, knob: Knob, value: str | None) -> Belief:
-        """The best change of one knob away from `value`, seen with some hope."""
+    def promise(self, knob: Knob, value: str | None) -> float:
+        """The gain from the best change of one knob away from `value`, seen with some hope."""
         now = value if value in knob.values else knob.values[0]
         changes = (self.belief(knob, other) for other in knob.values if other != now)
-        best = max(changes, key=lambda belief: belief.mean + math.sqrt(belief.variance))
-        return Belief(best.mean + math.sqrt(best.variance) - self.belief(knob, now).mean, best.variance)
+        hoped = max((belief.mean + math.sqrt(belief.variance) for belief in changes), default=-_LARGEST)
+        return max(-_LARGEST, hoped - self.belief(knob, now).mean)
 
     def _own(self, knob: Knob, value: str) -> Belief:
         return self._learned.get((knob.name, value)) or Belief(0.0, _PRIOR_VARIANCE)

@@ -166,7 +166,7 @@ class Front:
             self.policies["builtin", candidate.backend].record(candidate)
         if "llm" in self.pairs:
             self.policies["llm", candidate.backend].record(candidate)
-            self.planning.unseen += request.pair == "llm"
+            self.planning.unseen += request.pair == "llm" and request.task == "write"
 
     def _confirm(self, candidate: Candidate) -> None:
         """The tries that failed to beat a remembered winner still count."""

@@ -75,6 +75,8 @@ class Ledger:
                     front.reopen()
             case events.Counted():
                 self.counters[event.hotspot, event.source] = event.counters
+                for ground in self.fronts[event.hotspot].grounds.values():
+                    ground.counters[event.source] = event.counters
             case events.Recalled():
                 self.recalled = True
                 for hotspot, recollection in event.hotspots.items():
@@ -130,7 +132,9 @@ class Ledger:
                 self._pay(work, step.prompt, step.dollars)
             case events.Revised():
                 self._close(work)
-                front.planning.answered(useful=bool(step.edits))
+                front.planning.answered(
+                    useful=front.policies["llm", work.backend].revise(step.number, step.edits)
+                )
             case events.Guided():
                 self._close(work)
                 self.guiding.answered(useful=self.guidance.add(step.guidance))
@@ -159,6 +163,8 @@ class Ledger:
         if request.task == "given" and evaluation.evidence and evaluation.evidence.backend in front.grounds:
             backend = evaluation.evidence.backend
         candidate = self.candidates[request.number] = Candidate(request, work.draft, backend)
+        if work.advice and request.pair == "llm":
+            candidate.asked_for = work.advice.remedy
         if request.parent is not None:
             candidate.descend_from(self.candidates[request.parent])
         front.add(candidate)

@@ -9,7 +9,7 @@ from autokernel.core.events import Budget, Budgeted, Event, Pair, Proposed, Task
 from autokernel.core.settings import Settings
 from autokernel.search.allocation import ranked
 from autokernel.search.budget import used_up
-from autokernel.search.front import Front
+from autokernel.search.front import Front, Lane
 from autokernel.search.ledger import Ledger
 from autokernel.search.policy import Lineage
 
@@ -83,7 +83,10 @@ class Scheduler:
     def _llm_turn(self, front: Front) -> Proposed:
         request = self._write(front, "llm")
         assert request.backend is not None
-        if self.ledger.guiding.due and front.policies["llm", request.backend].evolves_guidance:
+        policy = front.policies["llm", request.backend]
+        if policy.plans and front.planning.due:
+            return self._request(front, "llm", request.backend, "plan")
+        if policy.evolves_guidance and self.ledger.guiding.due:
             return self._request(front, "llm", request.backend, "guide")
         return request
 
@@ -184,7 +187,7 @@ def _has_starter(front: Front) -> bool:
 
 
 def _is_unproven(front: Front, backend: Backend) -> bool:
-    lane = "builtin", backend
+    lane: Lane = "builtin", backend
     return bool(front.open[lane]) and not front.tries[lane] and front.grounds[backend].knobs is None
 
 

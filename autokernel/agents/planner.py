@@ -1,0 +1,85 @@
+"""A language model as planner: it revises a tree of intentions, and rewrites the coder's guidance."""
+
+import contextlib
+import tokenize
+from collections.abc import Sequence
+from typing import Annotated, TypeVar
+
+import jinja2
+from pydantic import StringConstraints, TypeAdapter, ValidationError
+
+from autokernel.agents.parsing import find_object
+from autokernel.agents.prompting import clip, fenced
+from autokernel.agents.redaction import without_values
+from autokernel.agents.roles import Ask, Attempt, Brief
+from autokernel.core.dialogue import Prompt, PromptTooLongError
+from autokernel.core.plan import Edit, Intention, Move
+from autokernel.core.record import Record
+
+_MOST_EDITS = 12
+_RECENT = 8  # attempts shown
+
+Answer = TypeVar("Answer", bound=Record)
+
+
+class _Revision(Record):
+    edits: list[object]
+
+
+class _Guidance(Record):
+    guidance: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+class LlmPlanner:
+    """Makes one call, and takes an unusable reply as no change."""
+
+    def __init__(self, ask: Ask) -> None:
+        self._ask = ask
+
+    def revise(self, brief: Brief, tree: Sequence[Intention], moves: Sequence[Move]) -> tuple[Edit, ...]:
+        """The edits that are well formed. Whether they fit the tree is for the search to decide."""
+        revision = self._answer("revise", _Revision, brief, tree=tree, moves=moves)
+        adapter: TypeAdapter[Edit] = TypeAdapter(Edit)
+        edits = []
+        for edit in revision.edits[:_MOST_EDITS] if revision else ():
+            with contextlib.suppress(ValidationError):
+                edits.append(adapter.validate_python(edit))
+        return tuple(edits)
+
+    def guide(self, brief: Brief, scored: Sequence[tuple[str | None, int, float]]) -> str | None:
+        """New guidance, from the texts so far with their uses and scores, the best first."""
+        answer = self._answer("guide", _Guidance, brief, scored=scored)
+        return clip(answer.guidance, 1500) if answer else None
+
+    def _answer(self, template: str, form: type[Answer], brief: Brief, **values: object) -> Answer | None:
+        with tokenize.open(brief.hotspot.problem.path) as problem:
+            values |= {"brief": brief, "problem": problem.read(), "recent": brief.tried[-_RECENT:]}
+        timed = [attempt for attempt in brief.tried if attempt.evaluation.timing]
+        values["best"] = max(timed, key=_speedup, default=None)
+        prompt = Prompt(
+            role="planner",
+            system=_TEMPLATES.get_template(f"{template}_system.md.j2").render(),
+            user=_TEMPLATES.get_template(f"{template}.md.j2").render(values),
+        )
+        try:
+            return find_object(self._ask(prompt), form)
+        except PromptTooLongError:
+            return None
+
+
+def _speedup(attempt: Attempt) -> float:
+    return attempt.evaluation.timing.speedup if attempt.evaluation.timing else 0.0
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("autokernel.agents", "planner_prompts"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters.update(
+    clip=clip,
+    fenced=fenced,
+    without_values=without_values,
+    one_line=lambda text: clip(" ".join(text.split()), 400),
+)
