@@ -1,5 +1,6 @@
 """Watches a candidate's CUDA launches, or only compiles them. For workers only: it patches the runtime."""
 
+import ast
 import contextlib
 import math
 import re
@@ -9,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 
-from autokernel.backends import targets
+from autokernel.backends import own_builds, targets
 from autokernel.core.errors import SetupError
 from autokernel.core.measurement import KernelResources
 from autokernel.runtime import gpu_steps
@@ -36,10 +37,25 @@ def require(target: str | None = None) -> None:
 
 def builds_its_own(source: str) -> bool:
     """Whether a candidate holds CUDA that is not a program's, as with `load_inline`. That needs a GPU."""
-    code = re.sub(r"(?m)^\s*#(?!include).*", "", source)
-    return not re.search(r"\bCudaLaunch\(", code) and bool(
-        re.search(r"\b__global__\b|\bcuda_sources\s*=|\.cu[\"']", code)
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):
+        return False
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    texts = [node.value for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+    return not re.search(r"\bCudaLaunch\(", source) and any(
+        isinstance(text, str) and re.search(r"\b__global__\s|\.cu$", re.sub(r"//.*", "", text))
+        for text in texts
     )
+
+
+def compile_own(run: Callable[[], object], target: str) -> list[KernelResources]:
+    """Compiles what `run` would build, and runs no kernel. Their `threads` are unknown, and given as 0.
+
+    Raises BuildError if the source is at fault, and SetupError if this machine cannot tell.
+    """
+    binaries = own_builds.compile_builds(run, target)
+    return [_compiled(name, binary) for binary in binaries for name in binary.kernels]
 
 
 @contextlib.contextmanager
@@ -103,7 +119,10 @@ def _block_fault(step: CudaStep, binary: Binary) -> str | None:
 
 
 def _resources(step: CudaStep, binary: Binary) -> KernelResources:
-    name = step.step.name
+    return _compiled(step.step.name, binary, math.prod(step.step.block), step.step.shared_bytes)
+
+
+def _compiled(name: str, binary: Binary, threads: int = 0, dynamic_shared_bytes: int = 0) -> KernelResources:
     report = binary.report.split(f"Compiling entry function '{name}'")[1].split("Compiling entry")[0]
     ptx = _entry(binary, name)
 
@@ -116,9 +135,9 @@ def _resources(step: CudaStep, binary: Binary) -> KernelResources:
     return KernelResources(
         name=name,
         target=binary.architecture,
-        threads=math.prod(step.step.block),
+        threads=threads,
         registers=stated("registers"),
         spill_bytes=min(stack, stated("bytes spill stores")) if "__cudart_i2opi" in ptx else stack,
-        shared_bytes=stated("bytes smem") + step.step.shared_bytes,
+        shared_bytes=stated("bytes smem") + dynamic_shared_bytes,
         **targets.ptx_features(ptx),
     )

@@ -7,12 +7,13 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from .build import INCLUDE, BuildError, cache_folder
 
-FLAGS = ("-std=c++17", "-O3", "-cubin", "--expt-relaxed-constexpr", "-Xptxas=-v")
+FLAGS = ("-std=c++17", "-O3", "--expt-relaxed-constexpr")
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)")
 
 
@@ -25,9 +26,14 @@ class Binary:
     ptx: str
     report: str  # of ptxas -v
 
+    @property
+    def kernels(self) -> dict[str, str]:
+        """The parameters of each kernel, in PTX."""
+        return dict(_ENTRY.findall(self.ptx))
+
     def check_signature(self, kernel: str, arguments: int) -> None:
         """The driver reads as many arguments as the kernel declares, whatever it was given."""
-        entries = dict(_ENTRY.findall(self.ptx))
+        entries = self.kernels
         if kernel not in entries:
             raise BuildError(
                 f'the CUDA source has no extern "C" __global__ void {kernel}(...). '
@@ -57,29 +63,43 @@ def build_cuda(source: str, architecture: str) -> Binary:
     digest = hashlib.sha256("\n".join([_build_inputs(nvcc), architecture, source]).encode()).hexdigest()
     entry = cache_folder() / f"{digest[:24]}-{architecture}"
     if not (entry / "kernel.cubin").exists():
-        _compile(nvcc, source, architecture, entry)
+        _compile(source, architecture, entry)
     ptx, report = ((entry / name).read_text(encoding="utf-8") for name in ("kernel.ptx", "report.txt"))
     return Binary(architecture, (entry / "kernel.cubin").read_bytes(), ptx, report)
 
 
-def _compile(nvcc: str, source: str, architecture: str, entry: Path) -> None:
+def run_nvcc(source: str, options: Sequence[str], architecture: str, folder: str | None) -> Binary:
+    """Compiles the file `source`. It and the paths in `options` may be relative to `folder`."""
     number = int(architecture.removeprefix("sm_"))
     # From Hopper on, a chip's own instructions, such as wgmma, need the suffix.
     chip = f"{number}a" if number >= 90 else number
+    with tempfile.TemporaryDirectory() as kept:
+        cubin = Path(kept, "kernel.cubin")
+        command = [find_nvcc(), "-cubin", "-Xptxas=-v", f"-gencode=arch=compute_{chip},code=sm_{chip}"]
+        command += [*options, "-keep", "-keep-dir", kept, "-o", str(cubin), source]
+        run = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+        report = run.stdout + run.stderr
+        if run.returncode != 0:
+            # Warnings must not crowd out the first error.
+            start = report.rfind("\n", 0, max(0, report.find("error") - 1000)) + 1
+            raise BuildError(f"nvcc failed for {architecture}:\n{report[start : start + 4000]}")
+        ptx = next(Path(kept).glob("*.ptx")).read_text(encoding="utf-8", errors="replace")
+        return Binary(architecture, cubin.read_bytes(), ptx, report)
+
+
+def _compile(source: str, architecture: str, entry: Path) -> None:
     entry.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
         Path(folder, "kernel.cu").write_text(source, encoding="utf-8")
         # nvcc passes its arguments through a shell and splits them at commas, so it sees no path of ours.
         Path(folder, "include").symlink_to(INCLUDE.resolve())
-        command = [nvcc, *FLAGS, f"-gencode=arch=compute_{chip},code=sm_{chip}", "-Iinclude", "-keep"]
-        run = subprocess.run(
-            [*command, "kernel.cu"], cwd=folder, capture_output=True, text=True, errors="replace"
-        )
-        report = run.stdout + run.stderr
-        if run.returncode != 0:
-            raise BuildError(f"nvcc failed for {architecture}:\n{report[:4000]}")
-        Path(folder, "report.txt").write_text(report, encoding="utf-8")
-        for name in ("report.txt", "kernel.ptx", "kernel.cubin"):  # the last one marks the entry as whole
+        binary = run_nvcc("kernel.cu", [*FLAGS, "-Iinclude"], architecture, folder)
+        files = {"report.txt": binary.report.encode(), "kernel.ptx": binary.ptx.encode()}
+        for name, content in (
+            *files.items(),
+            ("kernel.cubin", binary.cubin),
+        ):  # the last marks the entry as whole
+            Path(folder, name).write_bytes(content)
             Path(folder, name).replace(entry / name)
 
 

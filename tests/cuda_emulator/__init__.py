@@ -40,7 +40,8 @@ def driver():
 
 def _build(source, _architecture):
     entries = "".join(
-        f'extern "C" {{ unsigned bound_{name} = {bound or 1024}; void run_{name}(void** a) {{ call({name}, a); }} }}\n'
+        f'extern "C" {{ unsigned bound_{name} = {bound or 1024};'
+        f"void run_{name}(void** a) {{ call({name}, a); }} }}\n"
         for bound, name in _KERNEL.findall(source)
     )
     text = f'#include "ak/cuda/ptx.cuh"\n{source}\n{entries}'
@@ -50,7 +51,7 @@ def _build(source, _architecture):
 
 @contextlib.contextmanager
 def emulated():
-    """Inside, CUDA steps take CPU tensors. Results start as NaNs, and `load` and `store` check their bounds."""
+    """Inside, CUDA steps take CPU tensors. Results start as NaNs, and loads and stores check bounds."""
     real_launch = gpu_steps.CudaStep.launch
 
     def launch(step, device, reads, writes):

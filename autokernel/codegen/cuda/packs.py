@@ -1,4 +1,4 @@
-"""Rewrites an expression for a thread that computes a pack of neighbouring elements. It adds these operations:
+"""Rewrites an expression for a thread that computes a pack of neighbouring elements, with these operations:
 
 vector     the pack of the tensor attr[0] with attr[1] lanes at args[0]; zeros unless args[1], if there is one
 lane       lane args[1] of the pack args[0]

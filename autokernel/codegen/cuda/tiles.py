@@ -32,7 +32,7 @@ class Source(NamedTuple):
 
 
 def source(load: Expr, outer: Expr, depth: Expr, along_depth: bool | None = None) -> Source:
-    """Reads 16 bytes at a time, in either direction unless one is given, where they are sure to be aligned."""
+    """Reads 16 bytes at a time where they are sure to be aligned, in either direction unless one is given."""
     address, run = load.args[0], WORD_BYTES // load.attr.dtype.itemsize
     for along in (True, False) if along_depth is None else (along_depth,):
         variable = depth if along else outer
@@ -122,7 +122,7 @@ class TilePrinter:
             f"using Element = {C_TYPES[kernel.operands[0].attr.dtype]};",
             f"using Index = {index_type(kernel)};",
             *(
-                f"static constexpr {'bool' if isinstance(size, bool) else 'Index'} {key} = {str(size).lower()};"
+                f"static constexpr {'bool' if type(size) is bool else 'Index'} {key} = {str(size).lower()};"
                 for key, size in {**sizes, **plan, **common}.items()
             ),
         ]
