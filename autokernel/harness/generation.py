@@ -1,0 +1,138 @@
+"""Reads and steers the logits of a model that generates tokens, whatever loop and sampler it uses."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook
+
+from autokernel.harness.compare import leaves
+
+Steer = Callable[[int, torch.Tensor], object]  # may write to a step's logits before a token is chosen
+
+
+def tokens_in(result: Any) -> dict[str, torch.Tensor]:
+    integers = (torch.int32, torch.int64)
+    return {name: x for name, x in leaves(result).items() if torch.is_tensor(x) and x.dtype in integers}
+
+
+def _next_logits(output: Any) -> torch.Tensor | None:
+    """A view of the scores for the next token."""
+    first = output[0] if isinstance(output, tuple | list) and output else output
+    logits = first.get("logits") if isinstance(first, dict) else getattr(first, "logits", first)
+    if not (isinstance(logits, torch.Tensor) and logits.is_floating_point() and logits.numel() > 1):
+        return None
+    return logits[:, -1] if logits.dim() == 3 else logits
+
+
+@contextlib.contextmanager
+def finished_modules(model: torch.nn.Module) -> Iterator[list[tuple[str, torch.Size]]]:
+    """The submodules that return what could be logits, and their shape, in the order in which they return."""
+    names = {id(module): name for name, module in model.named_modules() if name}
+    finished: list[tuple[str, torch.Size]] = []
+
+    def note(module: torch.nn.Module, _: Any, output: Any) -> None:
+        if id(module) in names and (logits := _next_logits(output)) is not None:
+            finished.append((names[id(module)], logits.shape))
+
+    with register_module_forward_hook(note):
+        yield finished
+
+
+def step_module(finished: list[tuple[str, torch.Size]], result: Any) -> str | None:
+    """The one that ends each step of a generation: the last to return of those that are called repeatedly."""
+    calls = Counter(name for name, _ in finished)
+    step = next((name for name, _ in reversed(finished) if calls[name] > 1), None)
+    shapes = {shape for name, shape in finished if name == step}
+    return step if len(shapes) == 1 and tokens_in(result) else None
+
+
+@contextlib.contextmanager
+def tapped(module: torch.nn.Module, steer: Steer | None = None) -> Iterator[list[torch.Tensor]]:
+    """Collects the logits of each step, as they were before `steer`.
+
+    A hook would make a patch run the original code. This leaves its graphs as they are, and so
+    sees nothing of a loop that Dynamo has unrolled into one graph.
+    """
+    steps: list[torch.Tensor] = []
+    compiled = module._compiled_call_impl
+    real_call = compiled or module._call_impl
+
+    @torch.compiler.disable
+    def read(output: Any) -> None:
+        if (logits := _next_logits(output)) is not None:
+            steps.append(logits.clone())
+            if steer:
+                steer(len(steps) - 1, logits)
+
+    @torch.compiler.disable(recursive=False)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        output = real_call(*args, **kwargs)
+        read(output)
+        return output
+
+    module._compiled_call_impl = call
+    try:
+        yield steps
+    finally:
+        del module._compiled_call_impl
+        if compiled:
+            module._compiled_call_impl = compiled
+
+
+def taught_by(teacher: torch.Tensor) -> Steer:
+    """With the teacher's logits, any sampler takes the teacher's tokens."""
+
+    def steer(step: int, logits: torch.Tensor) -> None:
+        if step < len(teacher) and logits.shape == teacher.shape[1:]:
+            logits.copy_(teacher[step])
+
+    return steer
+
+
+def yielding_to(tokens: torch.Tensor, gap: float) -> Steer:
+    """Lets each step's token win, if it is no more than `gap` behind. `tokens` is [step, row]."""
+
+    def steer(step: int, logits: torch.Tensor) -> None:
+        for row, token in zip(torch.atleast_2d(logits), tokens[step : step + 1].flatten(), strict=False):
+            if 0 <= token < len(row) and row.max() - row[token] <= gap:
+                row[token] = row.max().nextafter(row.new_tensor(torch.inf))
+
+    return steer
+
+
+class Place(NamedTuple):
+    """Where a greedy generation's result holds its tokens."""
+
+    leaf: str
+    start: int
+
+    def read(self, result: Any) -> torch.Tensor | None:
+        tokens = tokens_in(result).get(self.leaf)
+        return None if tokens is None else torch.atleast_2d(tokens)[:, self.start :].T
+
+
+def place_of_tokens(result: Any, logits: torch.Tensor) -> Place | None:
+    chosen = logits.argmax(-1).reshape(len(logits), -1).T
+    for leaf, tokens in tokens_in(result).items():
+        tokens = torch.atleast_2d(tokens).cpu()
+        for start in reversed(range(tokens.shape[1] - len(logits) + 1)):
+            if torch.equal(tokens[:, start : start + len(logits)].long(), chosen):
+                return Place(leaf, start)
+    return None
+
+
+def first_difference(result: Any, expected: dict[str, torch.Tensor]) -> str | None:
+    """The earliest token of `result` that is not the expected one."""
+    for name, tokens in tokens_in(result).items():
+        wanted = expected.get(name)
+        if wanted is None or wanted.dim() != tokens.dim():
+            continue
+        common = tuple(slice(min(sizes)) for sizes in zip(tokens.shape, wanted.shape, strict=True))
+        places = (tokens.cpu()[common] != wanted[common]).nonzero().tolist()
+        if places:
+            at = min(places, key=lambda place: place[::-1])
+            return f"the token at {at} is {tokens[tuple(at)]}, and {wanted[tuple(at)]} in eager"
+    return None
