@@ -1,4 +1,4 @@
-"""The generator's other targets: Triton, and C++ on processors that this machine may not have."""
+"""The coders' examples, and the generator's C++ on processors that this machine may not have."""
 
 import platform
 import re
@@ -7,11 +7,10 @@ import subprocess
 
 import pytest
 import torch
-from generator_cases import CASES, MAPS, write_problem
+from generator_cases import CASES, write_problem
 from test_generator import assert_computes_the_problem
 
 from autokernel.codegen.generator import Generator
-from autokernel.core.errors import UnsupportedError
 from autokernel.core.problem import Problem
 from autokernel.harness.evaluate import Harness
 from autokernel.playbooks import contract
@@ -22,19 +21,6 @@ from autokernel.runtime import build, memory, stages
 def harness():
     with Harness() as harness:
         yield harness
-
-
-@pytest.mark.parametrize("name", MAPS)
-def test_triton_kernels_pass_the_harness(name, tmp_path, harness):
-    path = write_problem(tmp_path, *MAPS[name])
-    source = Generator(path, "triton").source({"block_lanes": "256", "block_rows": "16"})
-    evaluation = harness.evaluate(Problem(folder=tmp_path, file=path.name), source)
-    assert evaluation.accepted, evaluation.reason
-
-
-def test_triton_leaves_contractions_to_others(tmp_path):
-    with pytest.raises(UnsupportedError, match="contractions"):
-        Generator(write_problem(tmp_path, *CASES["linear"]), "triton")
 
 
 @pytest.mark.parametrize("backend", ["cpp", "triton"])

@@ -1,0 +1,93 @@
+"""One Triton kernel: its text, the numbering of its programs, and its launch."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from autokernel.backends.targets import Target
+from autokernel.codegen.candidate import PrintedStep
+from autokernel.codegen.emitter import indented, pointer_names
+from autokernel.codegen.expr import const
+from autokernel.codegen.gpu.splits import Partials, power_of_two
+from autokernel.codegen.kernels import Kernel, reads
+from autokernel.codegen.triton.values import INDENT, TileEmitter
+from autokernel.core.knob import Concern, Knob
+
+MIN_DOT = 16  # the least extent of each axis of tl.dot
+_BARRIER_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Function:
+    text: str
+    step: PrintedStep
+    is_library: bool = field(default=False, kw_only=True)
+
+
+class KernelWriter(TileEmitter):
+    """Writes the function for `kernel`. If that is split, it stores `partials` and has no epilogue."""
+
+    def __init__(self, name: str, kernel: Kernel, partials: Partials | None = None) -> None:
+        if partials:
+            kernel = replace(kernel, target=partials.tensor, body=const(0, "float"))
+        self._name, self._kernel = name, kernel
+        super().__init__(pointer_names([*reads(kernel), kernel.target]))
+
+    def steps(self, count: int, splits: int) -> str:
+        """The range of those among `count` steps that belong to the variable `split`."""
+        if splits == 1:
+            return f"range({count})"
+        share = math.ceil(count / splits)
+        end = f"(split + 1) * {share}"
+        return f"range(split * {share}, {f'min({end}, {count})' if share * splits > count else end})"
+
+    def function(self, programs: int, **options: object) -> Function:
+        head = f"@triton.jit\ndef {self._name}({', '.join(self.pointers.values())}):"
+        text = "\n".join([head, *indented(self.scopes[0].lines, INDENT)])
+        if "tl.device_assert" in text:
+            options |= {"debug": True, "sanitize_overflow": False}
+        launch = f"Launch({self._name}, ({programs},), {operands(self._kernel)}, options={options})"
+        return Function(text, PrintedStep(self._kernel, launch))
+
+
+def operands(kernel: Kernel) -> str:
+    return f"reads={[tensor.name for tensor in reads(kernel)]}, writes={[kernel.target.name]}"
+
+
+def digits(number: str, **counts: int) -> Mapping[str, str]:
+    """The text of each digit of `number`, in a system with these bases. The last changes fastest."""
+    texts = {}
+    for position, (name, count) in enumerate(counts.items()):
+        bases = list(counts.values())
+        unit, higher = math.prod(bases[position + 1 :]), math.prod(bases[:position])
+        texts[name] = (
+            "0" if count == 1 else number + f" // {unit}" * (unit > 1) + f" % {count}" * (higher > 1)
+        )
+    return texts
+
+
+def padded(extent: int) -> int:
+    """The side of a tile of tl.dot that holds `extent`."""
+    return max(MIN_DOT, power_of_two(extent))
+
+
+def shared_room(target: Target) -> int:
+    return target.shared_bytes_per_block - _BARRIER_BYTES
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    """The last argument of tl.dot, which would use TF32 unasked."""
+    if dtype != torch.float32:
+        return ""
+    allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return f', input_precision="{"tf32" if allowed else "ieee"}"'
+
+
+def has_tensor_cores(dtype: torch.dtype) -> bool:
+    return "ieee" not in dot_precision(dtype)
+
+
+def knob(name: str, concern: Concern, values: Iterable[object]) -> Knob:
+    return Knob(name=name, concern=concern, values=tuple(dict.fromkeys(map(str, values))))
