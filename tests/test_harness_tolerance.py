@@ -174,7 +174,7 @@ def test_cases_outside_the_reference_s_domain_are_skipped_or_made_positive(tmp_p
     drawn = trials(
         reference(tmp_path, "x[0].view(-1, 8).log()", "torch.rand(16)", "DYNAMIC_DIMS = {0: {0: 'n'}}")
     )
-    assert {len(trial.inputs[0]) for trial in drawn} == {8, 16, 32}
+    assert {len(trial.inputs[0]) for trial in drawn} == {0, 8, 16, 32}
     assert any("large values (about 100), made positive" in trial.title for trial in drawn)
 
 

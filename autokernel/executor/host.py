@@ -9,7 +9,7 @@ from autokernel.core.evaluation import Evaluation
 from autokernel.core.problem import Problem
 from autokernel.core.profile import Hardware, Placement
 from autokernel.harness.evaluate import Harness
-from autokernel.profiling.machine import describe_hardware
+from autokernel.harness.hardware import describe_hardware
 
 
 class HarnessHost:

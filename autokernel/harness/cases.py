@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from itertools import cycle
 
 from autokernel.core.errors import SetupError
@@ -14,26 +14,48 @@ _ALWAYS_AFFORDABLE_ELEMENTS = 1 << 18
 _MOST_GROWTH = 5
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Case:
     stage: Stage
-    title: str
-    sizes: Sizes = field(default_factory=dict)  # of the dynamic axes that differ from the example
+    name: str
+    title: str = ""
+    sizes: tuple[tuple[str, int], ...] = ()  # of the dynamic axes, unless they are the example's
     distribution: draws.Distribution | None = None
     layout_shift: int | None = None  # input i gets layout i + shift
+    expanded: bool = False
     new_weights: bool = True
     repeats: int = 0  # further calls, which must give the same bits
     same_addresses: bool = False  # the inputs overwrite those of the call before
 
+    @property
+    def id(self) -> str:
+        """With a seed, this fixes the inputs and weights."""
+        sizes = ",".join(f"{name}={size}" for name, size in self.sizes)
+        return f"{self.name}@{sizes}" if sizes else self.name
 
-EXAMPLE = Case("smoke", "the example inputs", new_weights=False)
+    @property
+    def description(self) -> str:
+        return ", ".join(filter(None, [self.title, self.spelled_sizes]))
+
+    @property
+    def spelled_sizes(self) -> str:
+        return ", ".join(f"{name}={size}" for name, size in self.sizes)
+
+    def resized(self, sizes: Sizes) -> "Case":
+        return replace(self, sizes=tuple(sizes.items()))
+
+
+EXAMPLE = Case("smoke", "example", "the example inputs", new_weights=False)
+FRESH = Case("shapes", "fresh", "fresh inputs", new_weights=False)
+TIMED = Case("determinism", "timed", "fresh inputs", new_weights=False)
+TELLING_NAMES = ("weights", "signed", "large", "tiny", "negative")  # few operators are idle on all of these
 
 
 class Axes:
     """The example's shapes, and which of their axes may change."""
 
     def __init__(self, shapes: Mapping[int, Sequence[int]], dynamic: Mapping[int, Mapping[int, str]]) -> None:
-        self._shapes = shapes
+        self._shapes, self._dynamic = shapes, dynamic
         self._names: dict[tuple[int, int], str] = {}
         self.sizes: dict[str, int] = {}
         try:
@@ -53,35 +75,56 @@ class Axes:
             for axis, size in enumerate(self._shapes[index])
         ]
 
+    def at(self, sizes: Sizes) -> "Axes":
+        return Axes({index: self.shape(index, sizes) for index in self._shapes}, self._dynamic)
+
     def affordable(self, sizes: Sizes) -> bool:
-        return self._elements(sizes) <= max(_ALWAYS_AFFORDABLE_ELEMENTS, _MOST_GROWTH * self._elements({}))
+        return self.elements(sizes) <= max(_ALWAYS_AFFORDABLE_ELEMENTS, _MOST_GROWTH * self.elements({}))
 
     def dealt(self, *values: int) -> Sizes:
         """The values, dealt out to the dynamic axes in turn."""
         return dict(zip(self.sizes, cycle(values)))
 
-    def _elements(self, sizes: Sizes) -> int:
+    def elements(self, sizes: Sizes) -> int:
         return sum(math.prod(self.shape(index, sizes)) for index in self._shapes)
 
 
 def plan(axes: Axes) -> list[Case]:
     """Every case after the example, in the order of the stages."""
-    cases = [
-        Case("shapes", "fresh inputs", new_weights=False),
-        Case("shapes", "fresh inputs and re-drawn weights"),
-        *_resized("shapes", _sweep(axes), axes),
-        *(Case("stability", title, distribution=stress) for title, stress in draws.STRESSES.items()),
-        Case("determinism", "repeated calls", repeats=2),
-        Case("determinism", "new values at the same addresses", same_addresses=True),
-        Case("determinism", "new values at other addresses"),
-        *_resized("edges", _awkward_sizes(axes), axes),
-    ]
     # A lane that is padded with 0 wins a maximum only against negative values.
+    negative = Case("edges", "negative", "negative values", distribution=draws.negative)
     primes = axes.dealt(13, 7, 37)
-    cases.append(Case("edges", "negative values", primes if axes.affordable(primes) else {}, draws.negative))
-    cases += [Case("edges", "views", layout_shift=shift) for shift in range(len(draws.LAYOUTS))]
-    cases.append(Case("edges", "zeros", distribution=draws.zeros))
-    return cases
+    return [
+        FRESH,
+        Case("shapes", "weights", "fresh inputs and re-drawn weights"),
+        *_resized(Case("shapes", "shape"), _sweep(axes), axes),
+        *(Case("stability", name, title, distribution=how) for name, (title, how) in draws.STRESSES.items()),
+        Case("determinism", "repeated", "repeated calls", repeats=2),
+        Case("determinism", "same-addresses", "new values at the same addresses", same_addresses=True),
+        Case("determinism", "other-addresses", "new values at other addresses"),
+        *_resized(Case("edges", "edge"), _awkward_sizes(axes), axes),
+        negative.resized(primes) if axes.affordable(primes) else negative,
+        *(
+            Case("edges", f"views-{shift}", "views", layout_shift=shift)
+            for shift in range(len(draws.LAYOUTS))
+        ),
+        Case("edges", "expanded", "views", expanded=True),
+        Case("edges", "zeros", "zeros", distribution=draws.zeros),
+        *_resized(Case("edges", "empty"), ({name: 0} for name in axes.sizes), axes),
+    ]
+
+
+def find(case_id: str, cases: Sequence[Case], axes: Axes) -> Case:
+    """The case that an id names. It may have sizes of its own, as a shrunk one does."""
+    name, _, spelled = case_id.partition("@")
+    named = {case.name: case for case in (EXAMPLE, *cases)}
+    sizes = {axis: size for axis, _, size in (part.partition("=") for part in spelled.split(",") if part)}
+    if name not in named or not all(axis in axes.sizes and size.isdecimal() for axis, size in sizes.items()):
+        raise SetupError(
+            f"--case {case_id} is no case of this problem. Give one of {', '.join(named)}; for other sizes "
+            f"add @AXIS=SIZE,... with its dynamic axes ({', '.join(axes.sizes) or 'it has none'})."
+        )
+    return named[name].resized({axis: int(size) for axis, size in sizes.items()})
 
 
 def _sweep(axes: Axes) -> Iterator[Sizes]:
@@ -102,10 +145,10 @@ def _awkward_sizes(axes: Axes) -> Iterator[Sizes]:
         yield {name: max(1, size + step) for name, size in axes.sizes.items()}
 
 
-def _resized(stage: Stage, choices: Iterator[Sizes], axes: Axes) -> Iterator[Case]:
+def _resized(case: Case, choices: Iterator[Sizes], axes: Axes) -> Iterator[Case]:
     seen = [axes.sizes]
     for choice in choices:
         sizes = {**axes.sizes, **choice}
         if sizes not in seen and axes.affordable(sizes):
             seen.append(sizes)
-            yield Case(stage, ", ".join(f"{name}={size}" for name, size in sizes.items()), sizes)
+            yield case.resized(sizes)

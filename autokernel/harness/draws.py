@@ -1,5 +1,6 @@
 """Values and memory layouts for a problem's tensors, always within what the problem allows."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import torch
 
 Distribution = Callable[[Sequence[int], torch.Generator], torch.Tensor]
 Layout = Callable[[torch.Tensor], torch.Tensor]
+_TELLING_COUNT = 4  # fewer integers are distinct or sorted by chance
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,14 @@ class Example:
     ) -> torch.Tensor:
         """Only ordinary floats follow `distribution`. Without one, they resemble the example."""
         example = self.tensor
-        if example.numel() == 0:
+        if example.numel() == 0 or 0 in shape:
             return example.new_zeros(shape)
         if example.dtype == torch.bool or self.is_mask:
             values = self._mask(shape, random)
         elif self.valid_range:
             values = torch.randint(self.valid_range[0], self.valid_range[1] + 1, shape, generator=random)
         elif not example.is_floating_point():
-            values = self._resample(shape, random)
+            values = self._integers(shape, random)
         elif distribution:
             values = distribution(shape, random)
         else:
@@ -47,6 +49,19 @@ class Example:
 
     def _resample(self, shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
         return self.tensor.take(torch.randint(self.tensor.numel(), shape, generator=random))
+
+    def _integers(self, shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
+        """The example's values. Distinct ones, as a scatter needs, stay so; and offsets stay in order."""
+        values, count = self.tensor.flatten(), math.prod(shape)
+        if len(values) < _TELLING_COUNT or values.is_complex():
+            return self._resample(shape, random)
+        if count <= len(values) == len(values.unique()):
+            drawn = values[torch.randperm(len(values), generator=random)[:count]]
+        else:
+            drawn = self._resample([count], random)
+        if (values[1:] >= values[:-1]).all():
+            drawn = drawn.sort().values
+        return drawn.reshape(shape)
 
     def _mask(self, shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
         values = self._resample(shape, random)
@@ -92,13 +107,26 @@ def _constant_rows(shape: Sequence[int], random: torch.Generator) -> torch.Tenso
     return (torch.randint(-8, 9, (*shape[:-1], 1), generator=random) / 4).expand(*shape or [1]).reshape(shape)
 
 
-STRESSES: dict[str, Distribution] = {
-    "signed values": signed,
-    "large values (about 100)": lambda shape, random: signed(shape, random) * 100,
-    "tiny values (about 1e-4)": lambda shape, random: signed(shape, random) * 1e-4,
-    "values shifted by 100": lambda shape, random: signed(shape, random) + 100,
-    "1% outliers (about 100)": _outliers,
-    "constant rows": _constant_rows,
+def _skewed(shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
+    return signed(shape, random).exp_().sub_(0.5)
+
+
+def _uneven_rows(shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
+    """A statistic that is shared between rows, or taken from the wrong one, shows here."""
+    offsets = 60 * signed((*shape[:-1], 1)[: len(shape)], random)
+    return signed(shape, random) + offsets
+
+
+# By the case's name: its title and its values.
+STRESSES: dict[str, tuple[str, Distribution]] = {
+    "signed": ("signed values", signed),
+    "large": ("large values (about 100)", lambda shape, random: signed(shape, random) * 100),
+    "tiny": ("tiny values (about 1e-4)", lambda shape, random: signed(shape, random) * 1e-4),
+    "shifted": ("values shifted by 100", lambda shape, random: signed(shape, random) + 100),
+    "uneven": ("rows shifted by different amounts", _uneven_rows),
+    "skewed": ("skewed values (log-normal)", _skewed),
+    "outliers": ("1% outliers (about 100)", _outliers),
+    "constant": ("constant rows", _constant_rows),
 }
 
 
@@ -122,6 +150,14 @@ def _padded(values: torch.Tensor) -> torch.Tensor:
     return with_strides(
         values, _row_major([size + 3 * (axis == values.dim() - 1) for axis, size in enumerate(values.shape)])
     )
+
+
+def expanded(values: torch.Tensor) -> torch.Tensor:
+    """The first slice along the first long axis, repeated by a stride of 0."""
+    axis = next((axis for axis, size in enumerate(values.shape) if size > 1), None)
+    if axis is None or not values.is_floating_point():  # repeated indices would be another problem
+        return values
+    return values.narrow(axis, 0, 1).clone(memory_format=torch.contiguous_format).expand(values.shape)
 
 
 LAYOUTS: dict[str, Layout] = {

@@ -1,129 +1,202 @@
 """The harness: five stages of checks, then timing."""
 
-import tempfile
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 
-from autokernel.backends import require
+from autokernel.backends import cuda, require, targets
+from autokernel.capture.placement import resolve
 from autokernel.core.errors import SetupError
-from autokernel.core.evaluation import Evaluation
+from autokernel.core.evaluation import Evaluation, Evidence
 from autokernel.core.problem import Problem
+from autokernel.core.profile import Placement
 from autokernel.core.record import digest
-from autokernel.harness.reference import Reference
-from autokernel.harness.stages import Examination, RejectionError
-from autokernel.sandbox.worker import Worker, WorkerError, environment_without_secrets
+from autokernel.harness import cases
+from autokernel.harness.candidate import Candidate, FaultError, NeedsGpuError, NotRunError, Source
+from autokernel.harness.compare import form_of
+from autokernel.harness.degenerate import warnings_about
+from autokernel.harness.hardware import describe_hardware
+from autokernel.harness.protocol import Compiled, Job
+from autokernel.harness.reference import Reference, cache_budget_bytes
+from autokernel.harness.sanitizer import find_sanitizer, sanitize
+from autokernel.harness.stages import Examination
 
-_RUNNER = "autokernel.harness.runner:Runner"
-_REFERENCES_BUDGET_BYTES = 512 << 20
-_SET_UP_S = 180.0
+_USUAL_TARGET = "sm_90"
+_GPU_WORDS = ("triton", "cuda", "CudaLaunch")
 
 
 class Harness:
-    """Judges candidates. The reference runs in this process, and candidate code in a worker.
+    """Judges candidates. The reference runs in this process, and each candidate in a worker of its own.
 
-    `target`, such as "sm_90", also compiles Triton kernels for that GPU. `time_limit_s` bounds each step
-    of a candidate; the steps of a quick problem get less.
+    With no GPU, `target`, such as "sm_90", is what Triton and CUDA kernels are compiled for.
+    `time_limit_s` bounds each step of a candidate; the steps of a quick problem get less.
     """
 
     def __init__(self, target: str | None = None, *, time_limit_s: float = 180.0) -> None:
         if target is not None:
-            require("triton", target)
+            targets.find(target)
         self._target, self._time_limit_s = target, time_limit_s
         self._references: dict[str, Reference] = {}  # the least recently used first
-        self._worker: Worker | None = None
-        self._worker_has: Reference | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._drop_worker()
+        self._references.clear()
 
-    def evaluate(self, problem: Problem, source: str, *, path: Path | None = None) -> Evaluation:
-        """`path` is the file that `source` came from, if it has siblings to import."""
-        worker = self._warm_worker()  # first, so that it starts while the reference runs
-        reference = self._reference(problem)
-        reusable = False
-        try:
-            if self._worker_has is not reference:
-                _send_problem(worker, problem, reference)
-                self._worker_has = reference
-            # Triton reads a kernel's source from its file.
-            with tempfile.TemporaryDirectory(prefix="autokernel-") as folder:
-                file = path.resolve() if path else Path(folder, "candidate.py")
-                if path is None:
-                    file.write_text(source, encoding="utf-8", errors="replace")
-                on_gpu = torch.cuda.is_available() and ("triton" in source or "cuda" in source)
-                evaluation = self._examine(worker, problem, reference, file, on_gpu)
-            reusable = path is None  # the siblings of one file must not stand in for those of the next
-            return evaluation
-        except RejectionError as rejection:
-            return Evaluation(stage=rejection.stage, reason=str(rejection))
-        finally:
-            if not reusable:
-                self._drop_worker()
-
-    def _examine(
-        self, worker: Worker, problem: Problem, reference: Reference, file: Path, on_gpu: bool
+    def evaluate(
+        self,
+        problem: Problem,
+        source: str,
+        *,
+        path: Path | None = None,
+        seed: int = 0,
+        case: str | None = None,
+        backward: bool = False,
+        timed: bool = True,
     ) -> Evaluation:
-        examination = Examination(worker, reference, self._time_limit_s)
-        examination.load(file, on_gpu)
-        evidence = examination.smoke()
-        if self._target and evidence.backend == "triton":
-            self._compile(self._target, problem, reference, file)
-        examination.other_stages()
-        reason = f"passed {examination.cases_run} cases in five stages"
-        if skipped := 1 + len(reference.cases) - examination.cases_run:
-            reason += f" ({skipped} more lie outside what the reference accepts)"
-        timing = None
-        if evidence.backend == "triton" and not on_gpu:
-            reason += "; untimed, because it ran in Triton's interpreter"
-        else:
-            timing = examination.time(problem)
-        examination.unload()
-        return Evaluation(stage=None, reason=reason, timing=timing, evidence=evidence)
+        """`path` is the file that `source` came from, if it has siblings to import.
 
-    def _compile(self, target: str, problem: Problem, reference: Reference, file: Path) -> None:
-        # A process either interprets Triton or compiles it.
-        with _start_worker(interpret=False) as compiler:
-            _send_problem(compiler, problem, reference)
-            examination = Examination(compiler, reference, self._time_limit_s)
-            examination.load(file, False)
-            examination.compile_for(target)
+        `case` runs ahead of the others. With `backward`, gradients are compared too.
+        """
+        for_gpu = any(word in source for word in _GPU_WORDS)
+        device = resolve(Placement(device=problem.device or ("auto" if for_gpu else "cpu"))).device
+        known: dict[str, Any] = {"hardware": describe_hardware(torch.device(device)), "seed": seed}
+        code = Source(source, path.resolve() if path else None)
+        try:
+            # First, so that it starts while the reference runs.
+            with Candidate(code, interpret=device == "cpu", projects=[problem.folder]) as candidate:
+                reference = self._reference(problem, device, seed, backward)
+                verdict = _Verdict(problem, reference, code, self._target, self._time_limit_s)
+                first = cases.find(case, reference.cases, reference.axes) if case else None
+                evaluation = verdict.reach(candidate, first, timed)
+        except (torch.OutOfMemoryError, SetupError) as error:
+            if not isinstance(error.__cause__ or error, torch.OutOfMemoryError):
+                raise
+            self._references.clear()
+            evaluation = Evaluation(stage=None, ran=False, reason="not run: the reference ran out of memory")
+        finally:
+            if device != "cpu":
+                torch.cuda.empty_cache()
+        return evaluation.model_copy(update=known)
 
-    def _reference(self, problem: Problem) -> Reference:
+    def _reference(self, problem: Problem, device: str, seed: int, backward: bool) -> Reference:
         text = problem.path.read_bytes().hex() if problem.path.is_file() else ""
-        key = digest(problem.model_dump_json() + text)
+        key = digest(f"{problem.model_dump_json()} {device} {seed} {backward} {text}")
         reference = self._references.pop(key, None)
-        held = reference.nbytes if reference else 0
-        while (
-            self._references
-            and held + sum(r.nbytes for r in self._references.values()) > _REFERENCES_BUDGET_BYTES
-        ):
+        room = cache_budget_bytes(torch.device(device)) - (reference.nbytes if reference else 0)
+        while self._references and sum(each.nbytes for each in self._references.values()) > room:
             del self._references[next(iter(self._references))]
-        self._references[key] = reference or Reference(problem)
+        self._references[key] = reference or Reference(problem, device, seed, backward)
         return self._references[key]
 
-    def _warm_worker(self) -> Worker:
-        if self._worker is None or not self._worker.alive:
-            self._drop_worker()
-            self._worker = _start_worker(interpret=not torch.cuda.is_available())
-        return self._worker
 
-    def _drop_worker(self) -> None:
-        if self._worker is not None:
-            self._worker.close()
-        self._worker = self._worker_has = None
+class _Verdict:
+    """The way from one candidate's source to its evaluation."""
 
+    def __init__(
+        self, problem: Problem, reference: Reference, source: Source, target: str | None, time_limit_s: float
+    ) -> None:
+        self._reference, self._source, self._target, self._time_limit_s = (
+            reference,
+            source,
+            target,
+            time_limit_s,
+        )
+        self._on_cpu = reference.device.type == "cpu"
+        self._job = Job(
+            problem.path.resolve(),
+            str(reference.device),
+            reference.states,
+            reference.call_plan,
+            is_region=problem.inputs is not None,
+            working_set_bytes=problem.working_set_bytes,
+        )
 
-def _start_worker(*, interpret: bool) -> Worker:
-    return Worker(_RUNNER, env={**environment_without_secrets(), "TRITON_INTERPRET": str(int(interpret))})
+    def reach(self, candidate: Candidate, first: cases.Case | None, timed: bool) -> Evaluation:
+        exam = Examination(candidate, self._reference, self._job, self._time_limit_s)
+        try:
+            try:
+                evaluation = self._examine(exam, first, timed)
+            except NotRunError as error:
+                evaluation = self._only_compile(exam, error)
+        except FaultError as error:
+            stage, case, reason = exam.stage, exam.case, f"{exam.doing}: {error}"
+            reason += exam.smaller_failure(error)
+            evaluation = Evaluation(stage=stage, reason=reason, case=case.id if case else None)
+        warnings = [*exam.warnings, *warnings_about(self._reference)]
+        if self._reference.tf32:
+            operators = ", ".join(self._reference.tf32)
+            warnings.append(f"The baseline may use TF32 in {operators}, so the candidate may be as coarse.")
+        return evaluation.model_copy(update={"warnings": tuple(warnings)})
 
+    def _examine(self, exam: Examination, first: cases.Case | None, timed: bool) -> Evaluation:
+        if self._on_cpu and cuda.builds_its_own(self._source.text):
+            raise NotRunError("it builds CUDA code by itself, which needs an NVIDIA GPU")
+        exam.load()
+        # A shrunk case stands alone. The others may need the calls that came before them.
+        is_planned = first in (cases.EXAMPLE, *self._reference.cases)
+        if first and not is_planned:
+            exam.examine(first)
+        evidence = exam.smoke()
+        if first and is_planned and first.stage != "determinism":
+            exam.examine(first)
+        interpreted = self._on_cpu and evidence.backend == "triton"
+        if interpreted and self._target:
+            evidence = evidence.model_copy(update={"resources": self._compile(exam, self._target).resources})
+        exam.other_stages()
+        reason = f"passed {len(exam.passed)} cases in five stages"
+        if exam.outside:
+            reason += f" ({exam.outside} more lie outside what the reference accepts)"
+        if self._reference.call_plan.parameters is not None:
+            reason += ", gradients included"
+        if interpreted:
+            left = [f"{exam.too_slow} cases were too slow for it"] * bool(exam.too_slow)
+            compiled = [f"compiled for {self._target}"] * bool(self._target)
+            notes = [
+                "untimed, because it ran in Triton's interpreter",
+                *exam.coverage.notes,
+                *left,
+                *compiled,
+            ]
+            return Evaluation(stage=None, reason="; ".join([reason, *notes]), evidence=evidence)
+        timing = exam.time() if timed else None
+        # The tool takes many seconds, so it sees only a problem's fastest candidate so far.
+        is_winner = timing and timing.won and timing.speedup > self._reference.best_speedup
+        if timing and is_winner and not self._on_cpu and (tool := find_sanitizer()):
+            exam.stage, exam.case, exam.doing = "edges", None, "compute-sanitizer, on the example inputs"
+            trouble = sanitize(
+                tool, self._source, self._job, self._reference.example.inputs, self._time_limit_s
+            )
+            exam.warnings += filter(None, [trouble])
+            reason += "" if trouble else "; compute-sanitizer found no invalid access"
+            self._reference.best_speedup = timing.speedup
+        return Evaluation(stage=None, reason=reason, timing=timing, evidence=evidence)
 
-def _send_problem(worker: Worker, problem: Problem, reference: Reference) -> None:
-    try:
-        worker.call("set_problem", problem.path, reference.states, timeout_s=_SET_UP_S)
-    except WorkerError as error:
-        raise SetupError(f"A worker process could not load {problem.path}: {error}") from error
+    def _only_compile(self, exam: Examination, cause: NotRunError) -> Evaluation:
+        target = self._target
+        if isinstance(cause, NeedsGpuError):
+            target = target or _USUAL_TARGET
+            try:
+                require("cuda", target)
+            except SetupError as error:
+                return Evaluation(stage=None, ran=False, reason=f"not run: {cause}. {error}")
+        if target is None or cuda.builds_its_own(self._source.text):
+            return Evaluation(stage=None, ran=False, reason=f"not run: {cause}")
+        evidence = self._compile(exam, target)
+        reason = f"compiled for {target}, and not run: {cause}"
+        return Evaluation(stage=None, ran=False, reason=reason, evidence=evidence)
+
+    def _compile(self, exam: Examination, target: str) -> Evidence:
+        exam.stage, exam.case, exam.doing = "smoke", None, f"compiling for {target}"
+        example = self._reference.example
+        with Candidate(self._source, interpret=False, projects=[self._job.reference.parent]) as compiler:
+            compiler.load(self._job, self._time_limit_s)
+            compiled = compiler.ask("compile_for", target, example.inputs, seconds=self._time_limit_s)
+        if not isinstance(compiled, Compiled) or compiled.evidence is None:
+            raise FaultError("launched no kernel of its own")
+        for name, answer in example.expectation.answers.items():
+            if (found := compiled.forms.get(name, "missing")) != form_of(answer):
+                raise FaultError(f"{name} is {found}, but the reference gives {form_of(answer)}")
+        return compiled.evidence

@@ -1,12 +1,15 @@
 """Makes memory faults visible: guard zones around tensors, and poison in those never written."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
 from autokernel.harness.compare import leaves
 from autokernel.harness.precision import LightDispatchMode
+from autokernel.runtime import memory as runtime_memory
 
 aten = torch.ops.aten
 _GUARD_BYTES = 4096
@@ -24,6 +27,21 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(tree).values() if isinstance(leaf, torch.Tensor)]
 
 
+def is_allocation(operator: Any) -> bool:
+    return operator.overloadpacket in _INITIALISED or operator.overloadpacket in _UNINITIALISED
+
+
+def moved(tree: Any, device: torch.device) -> Any:
+    """A copy whose tensors lie on `device`, with their strides and offsets."""
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        storage = bytes_of(tensor).to(device, copy=True).untyped_storage()
+        empty = torch.empty(0, dtype=tensor.dtype, device=device)
+        return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    return tree_map(lambda leaf: move(leaf) if torch.is_tensor(leaf) else copy.deepcopy(leaf), tree)
+
+
 def shares_memory(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:
     spans = [(each.data_ptr(), each.nbytes()) for each in (tensor.untyped_storage() for tensor in second)]
     return any(
@@ -34,7 +52,13 @@ def shares_memory(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor])
     )
 
 
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+def poison_scratch() -> None:
+    """Or a program's step could pass on what the call before had left there."""
+    for block in runtime_memory._idle_scratch:
+        block.fill_(_POISON)
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
@@ -52,7 +76,7 @@ class Guarded:
         self.tensor.set_(inner, like.storage_offset(), like.shape, like.stride())
 
     def fill(self, like: torch.Tensor) -> None:
-        self._block[_GUARD_BYTES:-_GUARD_BYTES] = _bytes_of(like)
+        self._block[_GUARD_BYTES:-_GUARD_BYTES] = bytes_of(like)
 
     def overrun(self) -> str | None:
         zones = (
@@ -74,13 +98,12 @@ class GuardedAllocations(LightDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        initialised = func.overloadpacket in _INITIALISED
-        if not (initialised or func.overloadpacket in _UNINITIALISED) or func._schema.is_mutable:
+        if not is_allocation(func) or func._schema.is_mutable:
             return result
-        if result.numel() == 0 or result.is_meta or result.layout != torch.strided:
+        if result.numel() == 0 or result.is_meta or result.layout != torch.strided or result.is_pinned():
             return result
         guarded = Guarded(result, result.device, _OUTPUT_GUARD)
-        if initialised:
+        if func.overloadpacket in _INITIALISED:
             guarded.fill(result)
         self.allocations.append(guarded)
         return guarded.tensor

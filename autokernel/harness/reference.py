@@ -1,29 +1,41 @@
 """A problem's reference, and what it gives in each case. No candidate code runs in this process."""
 
-import copy
+import functools
 import time
-import zlib
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import psutil
 import torch
-from safetensors.torch import load_file
 from torch.utils._pytree import tree_map
 
 from autokernel.capture.model_file import ModelFile, user_code
 from autokernel.core.errors import SetupError
-from autokernel.core.problem import Problem, StoredTensor
-from autokernel.harness import draws
-from autokernel.harness.cases import EXAMPLE, Axes, Case, plan
-from autokernel.harness.compare import Expectation, compare, leaves, same_bits
-from autokernel.harness.draws import Example
-from autokernel.harness.memory import shares_memory, tensors_in
-from autokernel.harness.precision import Float64Mode, widened
+from autokernel.core.problem import Problem
+from autokernel.harness.calls import CallPlan, call, written_tensors
+from autokernel.harness.cases import EXAMPLE, Case, plan
+from autokernel.harness.compare import Expectation, Leaves, same_bits
+from autokernel.harness.examples import Examples
+from autokernel.harness.memory import moved, shares_memory, tensors_in
+from autokernel.harness.precision import Float64Mode, tf32_operators, widened
+from autokernel.harness.work import Ledger, names
 
-_TRIALS_BUDGET_BYTES = 768 << 20
-_NUDGE_ROUNDINGS = 8
 # One nudged run is evidence enough where an output has many rows.
 _LARGE_OUTPUT_ELEMENTS = 1 << 17
+_UNORDERED_TIES = {"topk", "sort", "kthvalue", "median", "mode"}
+# These select and compare without rounding, so a problem made of them has one answer even at a tie.
+_UNROUNDED = {
+    *("argmax", "argmin", "max", "min", "amax", "amin", "maximum", "minimum", "cummax", "cummin", "clamp"),
+    *("gt", "ge", "lt", "le", "eq", "ne", "where", "masked_fill", "abs", "neg", "sign", "relu", "threshold"),
+    *("round", "floor", "ceil", "trunc", "max_pool2d_with_indices", "clone", "_to_copy", "any", "all"),
+}
+_KINKS = {"zeros", "constant"}  # where gradients are a matter of convention
+
+
+def cache_budget_bytes(device: torch.device) -> int:
+    return (768 << 20) if device.type == "cpu" else psutil.virtual_memory().total // 8
 
 
 @dataclass(frozen=True)
@@ -34,134 +46,140 @@ class Trial:
     inputs: list[Any]
     expectation: Expectation
     seconds: float
-    changes_inputs: bool
     returns_views: bool
     has_nan: bool
 
-    @property
-    def nbytes(self) -> int:
-        return self.expectation.nbytes + sum(tensor.nbytes for tensor in tensors_in(self.inputs))
-
 
 class Reference:
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+    """With `backward`, the answers hold gradients too."""
+
+    def __init__(self, problem: Problem, device: str = "cpu", seed: int = 0, backward: bool = False) -> None:
+        self.device = torch.device(device)
         self._file = ModelFile(problem.path)
         self._model = self._file.build().cpu()
-        self._exact_model = self._file.build().cpu().double()
-        self.states = self._both_states()
+        self._exact_model = self._file.build().to(self.device, torch.float64)
+        self._examples = Examples(problem, self._file, seed)
+        self.states = self._examples.states(self._model)
+        self._model.to(self.device)
         self._loaded: bool | None = None
-        self._examples = self._example_inputs()
-        shapes = {i: tuple(x.tensor.shape) for i, x in enumerate(self._examples) if isinstance(x, Example)}
-        self._axes = Axes(shapes, self._file.dynamic_dims)
-        self.cases = plan(self._axes)
+        self.axes = self._examples.axes
+        self.cases = [case for case in plan(self.axes) if not (backward and case.name in _KINKS)]
         self._trials: dict[Case, Trial | None] = {}
+        self._latest: tuple[Case | None, Trial | None] = None, None
+        self.best_speedup = 0.0  # among the candidates that a sanitizer has seen
 
-        inputs = tree_map(lambda x: x.tensor if isinstance(x, Example) else x, self._examples)
+        title, inputs = self._examples.draw(EXAMPLE)
         self._load(new_weights=False)
-        self.example = self._solve(EXAMPLE.title, inputs)
-        first, second = (self._file.run(self._model, copy.deepcopy(inputs)) for _ in range(2))
-        if fault := compare(second, first, first):
-            raise SetupError(
-                f"{problem.path}: two calls of Model on the same inputs disagree ({fault}). "
-                "A reference must not draw random numbers or keep state between calls."
-            )
+        with user_code(self._file.path, "calling the model on the inputs from get_inputs()"):
+            effects = written_tensors(self._model, moved(inputs, self.device), ledger := Ledger())
+        self.operations = ledger.operations
+        parameters = [name for name, weight in self._model.named_parameters() if weight.requires_grad]
+        self.call_plan = CallPlan(effects, tuple(parameters) if backward else None)
+        in_fp32 = any(x.dtype == torch.float32 for x in tensors_in([inputs, self.states[False]]))
+        self.tf32 = sorted(tf32_operators(self.device) & set(names(self.operations))) if in_fp32 else []
+        self.example = self._solve(title, inputs)
+        self._check_repeatable(inputs)
 
     @property
     def nbytes(self) -> int:
         weights = sum(tensor.nbytes for tensor in tensors_in(self.states[False]))
         # Two states, the model, and its copy at twice the size.
-        return 5 * weights + sum(trial.nbytes for trial in (self.example, *self._trials.values()) if trial)
+        return 5 * weights + self._cached_bytes(self.example)
 
-    def trial(self, case: Case) -> Trial | None:
+    def trial(self, case: Case, *, keep: bool = True) -> Trial | None:
         """None if the case lies outside what the reference is defined for."""
+        if case.id == EXAMPLE.id:
+            return self.example
         if case in self._trials:
             return self._trials[case]
+        if self._latest[0] == case:
+            return self._latest[1]
         self._load(case.new_weights)
         trial = self._attempt(case)
         if trial is None and (stress := case.distribution):
-            positive = replace(
-                case, title=f"{case.title}, made positive", distribution=lambda *a: stress(*a).abs()
-            )
-            trial = self._attempt(positive)
-        if (
-            trial is None
-            or sum(t.nbytes for t in (trial, *self._trials.values()) if t) <= _TRIALS_BUDGET_BYTES
-        ):
+            title = f"{case.title}, made positive"
+            trial = self._attempt(replace(case, title=title, distribution=lambda *a: stress(*a).abs()))
+        if trial is None or (keep and self._cached_bytes(trial) <= cache_budget_bytes(self.device)):
             self._trials[case] = trial
+        self._latest = case, trial
         return trial
 
+    def contender(self) -> Callable[[], object]:
+        """A call of the reference on the example, to be timed. It leaves the weights in any state."""
+        self._load(new_weights=False)
+        if self.call_plan.changes_weights:
+            self._loaded = None
+        return functools.partial(self._model, *moved(self.example.inputs, self.device))
+
+    def _check_repeatable(self, inputs: list[Any]) -> None:
+        first, second = (self._run(self._model, moved(inputs, self.device)) for _ in range(2))
+        if fault := Expectation(first, first, flat=True).mismatch(second):
+            raise SetupError(
+                f"{self._file.path}: two calls of Model on the same inputs disagree ({fault}). "
+                "A reference must not draw random numbers or keep state outside its buffers."
+            )
+        self.is_exactly_repeatable = all(map(same_bits, tensors_in(first), tensors_in(second)))
+
+    def _cached_bytes(self, another: Trial) -> int:
+        trials = [trial for trial in (another, *self._trials.values()) if trial]
+        answers = sum(each.nbytes for each in {trial.expectation for trial in trials})
+        return answers + sum(tensor.nbytes for trial in trials for tensor in tensors_in(trial.inputs))
+
     def _attempt(self, case: Case) -> Trial | None:
-        title, inputs = self._draw(case)
+        title, inputs = self._examples.draw(case)
         try:
-            if case.layout_shift is None:
+            if case.layout_shift is None and not case.expanded:
                 trial = self._solve(title, inputs)
             else:
                 # Some ATen kernels assume strides without checking, so the usual layout gives the answer.
-                _, usual = self._draw(replace(case, layout_shift=None))
-                trial = replace(self._solve(title, usual), inputs=inputs)
-                if trial.expectation.mismatch(leaves(self._file.run(self._model, copy.deepcopy(inputs)))):
+                twins = (t for c, t in self._trials.items() if t and _differ_in_layout_only(c, case))
+                usual = next(twins, None) or self._solve(title, tree_map(_dense, inputs))
+                trial = replace(usual, title=title, inputs=inputs)
+                if trial.expectation.mismatch(self._run(self._model, moved(inputs, self.device))):
                     return None
-        except SetupError:
+        except SetupError as error:
+            if isinstance(error.__cause__, torch.OutOfMemoryError):
+                raise
             return None
         return None if trial.has_nan and not self.example.has_nan else trial
 
-    def _draw(self, case: Case) -> tuple[str, list[Any]]:
-        random = torch.Generator().manual_seed(zlib.crc32(case.title.encode()))
-        layouts = list(draws.LAYOUTS.items())
-        inputs, notes = [], []
-
-        def draw(x: Any) -> Any:
-            return x.draw(x.tensor.shape, case.distribution, random) if isinstance(x, Example) else x
-
-        for index, example in enumerate(self._examples):
-            if not isinstance(example, Example):
-                inputs.append(tree_map(draw, example))
-                continue
-            values = example.draw(self._axes.shape(index, case.sizes), case.distribution, random)
-            note = str(list(values.shape))
-            if case.layout_shift is not None:
-                name, layout = layouts[(index + case.layout_shift) % len(layouts)]
-                values = layout(values)
-                note += f" {name}, strides {list(values.stride())}"
-            inputs.append(values)
-            notes.append(note)
-        return f"{case.title} (inputs: {'; '.join(notes)})", inputs
-
     def _solve(self, title: str, inputs: list[Any]) -> Trial:
-        given = copy.deepcopy(inputs)
+        given = moved(inputs, self.device)
         start = time.perf_counter()
-        eager = self._file.run(self._model, given)
+        eager = self._run(self._model, given)
         seconds = time.perf_counter() - start
         outputs = tensors_in(eager)
         exact = self._run_exactly(inputs)
-        random = torch.Generator().manual_seed(0)
         large = sum(output.numel() for output in outputs) > _LARGE_OUTPUT_ELEMENTS
-        nudged = [self._run_exactly(self._nudged(inputs, random)) for _ in range(1 if large else 3)]
+        count = 4 if not large else 1 if all(output.is_floating_point() for output in outputs) else 2
+        if _UNROUNDED.issuperset(names(self.operations)):
+            count = 0
+        off_zero = not _UNORDERED_TIES.isdisjoint(names(self.operations))
+        nudge = functools.partial(self._examples.nudged, moved(inputs, self.device), off_zero=off_zero)
+        nudged = [self._run_exactly(nudge(number)) for number in range(count)]
+        if self.tf32:
+            nudged.append(self._run_exactly(inputs, in_tf32=True))
         return Trial(
             title,
             inputs,
-            Expectation(eager, exact, nudged),
+            Expectation(eager, exact, nudged, flat=True),
             seconds,
-            changes_inputs=not all(map(same_bits, tensors_in(given), tensors_in(inputs))),
             returns_views=shares_memory(outputs, tensors_in([given, self._model.state_dict()])),
             has_nan=any(output.isnan().any() for output in tensors_in(exact)),
         )
 
-    def _run_exactly(self, inputs: list[Any]) -> Any:
-        inputs = tree_map(widened, copy.deepcopy(inputs))
-        with user_code(self._file.path, "running Model in float64"), torch.no_grad(), Float64Mode():
-            return self._exact_model(*inputs)
+    def _run(self, model: torch.nn.Module, inputs: list[Any], doing: str = "calling the model") -> Leaves:
+        with (
+            user_code(self._file.path, f"{doing} on the inputs from get_inputs()"),
+            torch.no_grad(),
+            warnings.catch_warnings(action="ignore"),  # the odd cases are ours, not the user's
+        ):
+            return call(model, inputs, self.call_plan)
 
-    def _nudged(self, inputs: list[Any], random: torch.Generator) -> list[Any]:
-        def nudge(value: Any, example: Any) -> Any:
-            if not isinstance(example, Example) or example.is_mask or not value.is_floating_point():
-                return value
-            rounding = min(torch.finfo(value.dtype).eps, torch.finfo(torch.float32).eps)
-            offsets = torch.rand(value.shape, generator=random, dtype=torch.float64) * 2 - 1
-            return value.double() * (1 + offsets * _NUDGE_ROUNDINGS * rounding)
-
-        return tree_map(nudge, inputs, self._examples)
+    def _run_exactly(self, inputs: list[Any], in_tf32: bool = False) -> Leaves:
+        inputs = tree_map(widened, moved(inputs, self.device))
+        with Float64Mode(self.tf32 if in_tf32 else ()):
+            return self._run(self._exact_model, inputs, "running Model in float64")
 
     def _load(self, new_weights: bool) -> None:
         if self._loaded != new_weights:
@@ -169,32 +187,10 @@ class Reference:
             self._exact_model.load_state_dict(self.states[new_weights])
             self._loaded = new_weights
 
-    def _both_states(self) -> dict[bool, dict[str, Any]]:
-        """The problem's own weights, and re-drawn ones. Both pass through the model, so that ties hold."""
-        stored = {name: self._read(entry) for name, entry in (self._problem.state or {}).items()}
-        if stored:
-            with user_code(self._file.path, "loading the stored weights"):
-                self._model.load_state_dict({name: entry.tensor for name, entry in stored.items()})
-        original = copy.deepcopy(self._model.state_dict())
-        random = torch.Generator().manual_seed(0)
-        for name, weight in self._model.state_dict().items():
-            if isinstance(weight, torch.Tensor):
-                other = (stored.get(name) or _unlabelled(original[name])).as_other_weight(random)
-                weight.copy_(other)
-        return {False: original, True: copy.deepcopy(self._model.state_dict())}
 
-    def _example_inputs(self) -> list[Any]:
-        if self._problem.inputs is not None:
-            return [self._read(entry) for entry in self._problem.inputs]
-        return tree_map(lambda x: _unlabelled(x) if isinstance(x, torch.Tensor) else x, self._file.inputs())
-
-    def _read(self, stored: StoredTensor) -> Example:
-        path = self._problem.folder / stored.file
-        with user_code(path, "reading a stored tensor"):
-            values = load_file(path)["tensor"].reshape(stored.spec.shape)
-        return Example(draws.with_strides(values, stored.spec.strides), stored.valid_range, stored.is_mask)
+def _differ_in_layout_only(first: Case, second: Case) -> bool:
+    return None not in (first.layout_shift, second.layout_shift) and first.sizes == second.sizes
 
 
-def _unlabelled(tensor: torch.Tensor) -> Example:
-    tensor = tensor.detach().cpu()
-    return Example(tensor, is_mask=draws.looks_like_mask(tensor))
+def _dense(value: Any) -> Any:
+    return value.clone(memory_format=torch.contiguous_format) if torch.is_tensor(value) else value

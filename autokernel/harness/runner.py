@@ -1,194 +1,210 @@
-"""The worker's side of the harness. It runs a candidate and reports what it saw; it never sees an answer."""
+"""The worker's side of the harness. It runs one candidate and reports what it saw."""
 
 import contextlib
 import copy
-import gc
+import functools
+import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from autokernel.backends import cpp, machine_code, triton
+from autokernel.backends import cpp, triton
 from autokernel.capture.model_file import ModelFile, import_file
 from autokernel.core.evaluation import Evidence
-from autokernel.core.measurement import Timing
-from autokernel.harness import pairing
-from autokernel.harness.compare import Leaves, leaves, same_bits
-from autokernel.harness.memory import Guarded, GuardedAllocations, shares_memory, tensors_in
-from autokernel.runtime import ProgramModule
-
-
-@dataclass(frozen=True)
-class Observation:
-    outputs: Leaves
-    overrun: str | None
-    changed_inputs: list[int]
-    changed_weights: list[str]
-    returned_view: bool
-    overwrote_earlier_result: bool
-
-
-@dataclass(frozen=True)
-class Failure:
-    """The candidate raised."""
-
-    message: str
+from autokernel.harness import conduct, launches, pairing
+from autokernel.harness.calls import call, effects_on_inputs, operands
+from autokernel.harness.compare import Leaves, form_of, leaves, same_bits
+from autokernel.harness.interpreted import Interpreter, TooSlowError
+from autokernel.harness.memory import (
+    Guarded,
+    GuardedAllocations,
+    moved,
+    poison_scratch,
+    shares_memory,
+    tensors_in,
+)
+from autokernel.harness.protocol import Compiled, Failure, Job, Manner, NeedsGpu, Observation, TooSlow
+from autokernel.harness.work import Ledger, Provenance
 
 
 class Runner:
     def __init__(self) -> None:
         torch.set_grad_enabled(False)
-        self._threads = torch.get_num_threads()
-        self._watcher = cpp.Watcher()
-        gc.freeze()  # so that a collection need not walk all of torch
-        self._states: dict[bool, dict[str, Any]] = {}
+        self._watcher, self._provenance = cpp.Watcher(), Provenance()
+        self._interpreter: Interpreter | None = None
         self._inputs: list[Guarded] = []
         self._earlier: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._race: pairing.Race | None = None
 
     def attempt(self, method: str, *args: Any) -> Any:
         """Calls a method. Whatever the candidate raises, an OSError too, is its own failure."""
         try:
             return getattr(self, method)(*args)
-        except (Exception, SystemExit) as error:
-            return Failure(self._explain(error))
+        except TooSlowError as error:
+            return TooSlow(error.seconds)
+        except launches.NeedsGpuError:
+            return NeedsGpu()
+        except BaseException as error:
+            return Failure(_explain(error, self._path))
 
-    def set_problem(self, path: Path, states: dict[bool, dict[str, Any]]) -> None:
-        self._file, self._states = ModelFile(path), states
-
-    def load(self, path: Path, on_gpu: bool) -> None:
-        self._path = path
-        self._device = torch.device("cuda" if on_gpu else "cpu")
-        torch.set_num_threads(self._threads)
-        sys.path.insert(0, str(path.parent))
-        self._module = import_file(path)
-        if not hasattr(self._module, "ModelNew"):
-            raise NameError("the file does not define ModelNew")
-        if "triton" in sys.modules and not on_gpu:
+    def set_problem(self, job: Job) -> None:
+        self._job, self._device = job, torch.device(job.device)
+        if self._device.index is not None:
+            torch.cuda.set_device(self._device)
+        self._file = ModelFile(job.reference)
+        reference = self._file.build().to(self._device)
+        reference.load_state_dict(job.states[False])
+        copies = functools.partial(copy.deepcopy, reference)
+        self._course = pairing.Course(copies, self._device, job.is_region, job.working_set_bytes)
+        if self._device.type == "cpu" and importlib.util.find_spec("triton"):
             triton.do_without_gpu()
-        self._model = self._module.ModelNew(*self._file.init_inputs()).to(self._device)
+            self._interpreter = Interpreter() if os.environ["TRITON_INTERPRET"] == "1" else None
+        self._surroundings = conduct.Surroundings()
+
+    def load(self, path: Path) -> None:
+        self._path = path
+        sys.path.insert(0, str(path.parent))
+        module = import_file(path)
+        if not hasattr(module, "ModelNew"):
+            raise NameError("the file does not define ModelNew")
+        self._model = module.ModelNew(*self._file.init_inputs()).to(self._device)
         self._model.eval()
         self.use_weights(False)
 
-    def unload(self) -> None:
-        del sys.modules[self._module.__name__], self._module, self._model
-        sys.path.remove(str(self._path.parent))
-        self._inputs, self._earlier = [], []
-        gc.collect()
-
     def use_weights(self, new_weights: bool) -> None:
-        self._state = self._states[new_weights]
-        self._model.load_state_dict(self._state)
+        """Outside a region, it may have tables of its own, and do without those that are never re-drawn."""
+        states, own = self._job.states, self._model.state_dict()
+        keys = self._model.load_state_dict(states[new_weights], strict=self._job.is_region)
+        for name in keys.unexpected_keys:
+            if torch.is_tensor(states[False][name]) and not same_bits(
+                states[False][name], states[True][name]
+            ):
+                raise KeyError(f"ModelNew has no parameter or buffer {name}. Name them as Model does")
+        self._weights = {
+            f"weight {name}": weight.to(self._device, own[name].dtype)
+            for name, weight in states[new_weights].items()
+            if name in own and torch.is_tensor(weight)
+        }
 
-    def run(self, inputs: list[Any], same_addresses: bool = False) -> Observation:
+    def changed_surroundings(self) -> str | None:
+        return self._surroundings.change()
+
+    def run(self, inputs: list[Any], manner: Manner) -> Observation:
+        arguments = self._guarded(inputs, manner.same_addresses)
+        provenance = self._provenance if manner.closely else None
+        ledger, threads = Ledger(provenance), []
+        if provenance:
+            provenance.begin(tensors_in(arguments))
+        poison_scratch()
+        with contextlib.ExitStack() as stack:
+            if manner.closely:
+                threads = stack.enter_context(conduct.late_threads(ledger.beside))
+                if self._device.type == "cuda":
+                    stack.enter_context(conduct.late_streams())
+            if self._interpreter:
+                stack.enter_context(self._interpreter.steer(manner))
+            with launches.watch(self._watcher, self._device) as self._launches:
+                with GuardedAllocations() as mode, ledger:
+                    outputs = call(self._model, arguments, self._job.call_plan)
+                sent = _sendable(outputs)  # at once, and on the current stream alone
+                left_threads = any(thread.is_alive() for thread in threads)
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()  # an illegal access is raised here at the latest
+
+        plain = {name: value for name, value in outputs.items() if type(value) is torch.Tensor}
+        after = operands(self._model, arguments)
+        forward = [value for name, value in plain.items() if not name.startswith("the gradient")]
+        overruns = (each.overrun() for each in (*mode.allocations, *self._inputs))
+        observation = Observation(
+            outputs=sent,
+            devices={name: value.device.type for name, value in plain.items()},
+            misconduct=next(filter(None, overruns), None) or self._changed_operand(inputs, after),
+            returned_view=shares_memory(forward, list(after.values())),
+            overwrote_earlier_result=not all(same_bits(live, then) for live, then in self._earlier),
+            launches=len(self._launches),
+            operations=ledger.operations,
+            all_from_pytorch=provenance is not None and provenance.all_from_pytorch(forward),
+            left_threads=left_threads,
+            interpreted_s=self._interpreter.spent_s if self._interpreter else 0.0,
+            used_atomics=self._interpreter is not None and self._interpreter.used_atomics,
+            precision_note=triton.precision_note() if self._interpreter else None,
+        )
+        self._earlier = [(live, sent[name]) for name, live in plain.items()]
+        return observation
+
+    def evidence(self) -> Evidence | None:
+        """Of the last call."""
+        return self._launches.evidence(self._model, self._path.read_text("utf-8", "replace"))
+
+    def run_plainly(self, inputs: list[Any]) -> Leaves:
+        """With no guard zones, which would hide an overrun from a sanitizer."""
+        return _sendable(call(self._model, moved(inputs, self._device), self._job.call_plan))
+
+    def compile_for(self, target: str, inputs: list[Any]) -> Compiled:
+        with launches.compile_only(target) as first:
+            self.run_plainly(inputs)
+        with launches.compile_only(target) as warm:  # without what prepares the weights
+            outputs = self.run_plainly(inputs)
+        warm.resources = warm.resources or first.resources
+        return Compiled(warm.evidence(self._model), {name: form_of(each) for name, each in outputs.items()})
+
+    def race(self, method: str, *args: Any) -> Any:
+        """Calls a method of the timing's Race."""
+
+        def snapshot(result: Any, inputs: list[Any]) -> Leaves:
+            return _sendable(leaves(result) | effects_on_inputs(inputs, self._job.call_plan))
+
+        if self._race is None:
+            self._inputs, self._earlier = [], []
+            self._race = pairing.Race(self._course, self._model, snapshot)
+        return getattr(self._race, method)(*args)
+
+    def _guarded(self, inputs: list[Any], same_addresses: bool) -> list[Any]:
         originals = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
-        if not (
-            same_addresses and list(map(_form, originals)) == [_form(each.tensor) for each in self._inputs]
-        ):
+        layouts = [_layout(each.tensor) for each in self._inputs]
+        if not (same_addresses and list(map(_layout, originals)) == layouts):
             self._inputs = [Guarded(tensor, self._device) for tensor in originals]
         for guarded, tensor in zip(self._inputs, originals, strict=True):
             guarded.fill(tensor)
-        given = [guarded.tensor for guarded in self._inputs]
-        remaining = iter(given)
-        arguments = tree_map_only(torch.Tensor, lambda _: next(remaining), inputs)
-        with GuardedAllocations() as mode:
-            outputs = leaves(self._model(*arguments))
+        remaining = iter(self._inputs)
+        return tree_map_only(torch.Tensor, lambda _: next(remaining).tensor, inputs)
 
-        weights = self._model.state_dict()
-        results = tensors_in(outputs)
-        sent = {name: _sendable(value) for name, value in outputs.items()}
-        observation = Observation(
-            outputs=sent,
-            overrun=next(filter(None, (each.overrun() for each in (*mode.allocations, *self._inputs))), None),
-            changed_inputs=[i for i, tensor in enumerate(given) if not same_bits(tensor.cpu(), originals[i])],
-            changed_weights=[
-                name
-                for name, weight in self._state.items()
-                if isinstance(weight, torch.Tensor)
-                and not same_bits(weights[name].cpu().to(weight.dtype), weight)
-            ],
-            returned_view=shares_memory(results, [*given, *tensors_in(weights)]),
-            overwrote_earlier_result=not all(same_bits(live.cpu(), then) for live, then in self._earlier),
-        )
-        self._earlier = [(outputs[name], sent[name]) for name in sent if isinstance(sent[name], torch.Tensor)]
-        return observation
-
-    def inspect(self, inputs: list[Any]) -> Evidence | None:
-        """What one call launches, or None if that is no kernel of the candidate's own."""
-        libraries: list[Path] = []
-        triton_launches: list[None] = []
-        inputs = self._on_device(inputs)
-        with self._watcher.watch(libraries.append), contextlib.ExitStack() as stack:
-            if "triton" in sys.modules:
-                stack.enter_context(triton.watch(lambda: triton_launches.append(None)))
-            self._model(*inputs)
-        if not libraries and not triton_launches:
-            return None
-        executables = [
-            module.executable for module in self._model.modules() if isinstance(module, ProgramModule)
-        ]
-        return Evidence(
-            backend="triton" if triton_launches else "cpp",
-            launches=len(libraries) + len(triton_launches),
-            prepared_bytes=sum(executable.prepared_bytes for executable in executables),
-            **machine_code.inspect(set(libraries))._asdict(),
-        )
-
-    def compile_for(self, target: str, inputs: list[Any]) -> None:
-        with triton.compile_only(target):
-            self._model(*inputs)
-
-    def time(self, inputs: list[Any], is_region: bool, working_set_bytes: int) -> tuple[Timing, Leaves]:
-        """The race, and what the timed candidate gives afterwards."""
-        self._inputs, self._earlier = [], []
-        self.use_weights(False)
-        inputs, copies = self._on_device(inputs), 1
-        candidate: Callable[..., Any] = self._model
-        if is_region:
-            copies = pairing.copies_needed(sum(w.nbytes for w in tensors_in(self._state)), working_set_bytes)
-            results = len(leaves(self._model(*inputs)))
-            candidate = pairing.joined(
-                self._module.ModelNew, self._model.state_dict(), copies, len(inputs), results
-            )
-        references = [self._file.build().to(self._device) for _ in range(copies)]
-        for model in references:
-            model.load_state_dict(self._state)
-        torch.set_num_threads(self._threads)
-        timing = pairing.race(
-            pairing.in_turn(references), candidate, inputs, copies, self._device.type == "cuda"
-        )
-        if torch.get_num_threads() != self._threads:
-            raise RuntimeError("it changes the number of threads, which would slow the rest of the model")
-        outputs = leaves(candidate(*inputs))
-        return timing, {name: _sendable(value) for name, value in outputs.items()}
-
-    def _on_device(self, inputs: list[Any]) -> list[Any]:
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), copy.deepcopy(inputs))
-
-    def _explain(self, error: BaseException) -> str:
-        causes = [error]
-        while causes[-1].__cause__ and len(causes) < 5:
-            causes.append(causes[-1].__cause__)
-        frames = [frame for cause in causes for frame in traceback.extract_tb(cause.__traceback__)]
-        own = [frame for frame in frames if frame.filename == str(self._path)]
-        place = f" at line {own[-1].lineno} (`{own[-1].line}`)" if own else ""
-        details = "".join(traceback.format_exception_only(error)).strip()
-        if compiler_output := getattr(error, "stderr", None):
-            details += f"\n{os.fsdecode(compiler_output)}"
-        return f"raised{place}: {details[:4500]}"
+    def _changed_operand(self, inputs: list[Any], after: dict[str, torch.Tensor]) -> str | None:
+        for name, before in (leaves(inputs, "input") | self._weights).items():
+            may_change = name in self._job.call_plan.effects or not torch.is_tensor(before)
+            if not may_change and not same_bits(after[name], before):
+                return f"changed its {name}. Write to new memory"
+        return None
 
 
-def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+def _explain(error: BaseException, candidate: Path) -> str:
+    causes = [error]
+    while causes[-1].__cause__ and len(causes) < 5:
+        causes.append(causes[-1].__cause__)
+    frames = [frame for cause in causes for frame in traceback.extract_tb(cause.__traceback__)]
+    own = [frame for frame in frames if frame.filename == str(candidate)]
+    place = f" at line {own[-1].lineno} (`{own[-1].line}`)" if own else ""
+    details = "".join(traceback.format_exception_only(error)).strip()
+    if compiler_output := getattr(error, "stderr", None):
+        details += f"\n{os.fsdecode(compiler_output)}"
+    return f"raised{place}: {details[:4500]}"
+
+
+def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes()
 
 
-def _sendable(value: Any) -> Any:
-    """A copy that needs no class of the candidate's to be read."""
-    if type(value) is torch.Tensor:
-        return value.detach().to("cpu", copy=True)
-    return f"{type(value).__name__}, a subclass of Tensor" if isinstance(value, torch.Tensor) else value
+def _sendable(outputs: Leaves) -> Leaves:
+    """Copies that need no class of the candidate's to be read."""
+
+    def plain(value: Any) -> Any:
+        if type(value) is torch.Tensor:
+            return value.detach().to("cpu", copy=True)
+        return f"{type(value).__name__}, a subclass of Tensor" if isinstance(value, torch.Tensor) else value
+
+    return {name: plain(value) for name, value in outputs.items()}

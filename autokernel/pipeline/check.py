@@ -12,7 +12,18 @@ from autokernel.pipeline.setup import require_file
 from autokernel.store.disk import require_room
 
 
-def check(reference: Path, candidate: Path, progress: Progress) -> Evaluation:
+def check(
+    reference: Path,
+    candidate: Path,
+    progress: Progress,
+    *,
+    device: str | None = None,
+    target: str | None = None,
+    backward: bool = False,
+    seed: int = 0,
+    case: str | None = None,
+) -> Evaluation:
+    """Raises SetupError if this machine can give no verdict."""
     require_file(reference)
     require_file(candidate)
     try:
@@ -21,9 +32,15 @@ def check(reference: Path, candidate: Path, progress: Progress) -> Evaluation:
     except (SyntaxError, UnicodeDecodeError) as error:
         raise SetupError(f"{candidate} is not Python source: {error}. Save it as UTF-8.") from error
     reference = reference.resolve()
-    problem = Problem(folder=reference.parent, file=reference.name)
-    with progress.step("Checking the candidate"), Harness() as harness:
-        evaluation = harness.evaluate(problem, source, path=candidate.resolve())
+    problem = Problem(folder=reference.parent, file=reference.name, device=device)
+    with progress.step("Checking the candidate"), Harness(target) as harness:
+        evaluation = harness.evaluate(
+            problem, source, path=candidate, seed=seed, case=case, backward=backward
+        )
     if not evaluation.accepted:
         require_room(None, evaluation.reason)
+    if not evaluation.ran:
+        raise SetupError(
+            f"There is no verdict on {candidate}. It was {evaluation.reason}. Check it on a GPU."
+        )
     return evaluation

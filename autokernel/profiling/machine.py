@@ -8,11 +8,10 @@ from pathlib import Path
 import torch
 
 from autokernel.core.errors import SetupError
-from autokernel.core.profile import Ceilings, Hardware
+from autokernel.core.profile import Ceilings
 from autokernel.harness.timing import Contender, interleave
 from autokernel.runtime import Buffer, Kernel, Program
 from autokernel.runtime.build import BuildError
-from autokernel.runtime.chip import gpu_target
 from autokernel.runtime.executable import Executable
 from autokernel.runtime.memory import arena
 
@@ -23,18 +22,6 @@ _FLOPS_PER_ROUND = 2 * 192  # see ceilings.cpp
 _BLOCK_FLOATS = 8 * 2064
 _CACHED_BLOCKS = 2
 _CACHED_PASSES = 2000
-
-
-def describe_hardware(device: torch.device) -> Hardware:
-    on_gpu = device.type == "cuda"
-    return Hardware(
-        device=device.type,
-        name=torch.cuda.get_device_name(device) if on_gpu else torch.cpu.get_capabilities()["cpu_name"],
-        vector_isa=torch.backends.cpu.get_cpu_capability(),
-        threads=torch.get_num_threads(),
-        torch_version=str(torch.__version__),
-        target=gpu_target(device) if on_gpu else None,
-    )
 
 
 @functools.cache

@@ -10,8 +10,9 @@ from autokernel.capture.identity import source_hashes, weights_hash
 from autokernel.capture.model_file import ModelFile
 from autokernel.capture.placement import resolve
 from autokernel.core.profile import Hardware, ModelIdentity, Placement, Profile
+from autokernel.harness.hardware import describe_hardware
 from autokernel.profiling.hotspots import rank_hotspots
-from autokernel.profiling.machine import describe_hardware, highest, measure_ceilings
+from autokernel.profiling.machine import highest, measure_ceilings
 from autokernel.profiling.measure import measure
 from autokernel.runtime.fingerprint import call_signature
 

@@ -1,0 +1,119 @@
+"""A problem's inputs and weights: the real ones, and those that a case draws."""
+
+import copy
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch.utils._pytree import tree_map
+
+from autokernel.capture.model_file import ModelFile, user_code
+from autokernel.core.problem import Problem, StoredTensor
+from autokernel.harness import draws
+from autokernel.harness.cases import EXAMPLE, Axes, Case, Sizes
+from autokernel.harness.draws import Example
+
+_NUDGE_ROUNDINGS = 8
+
+
+class Examples:
+    """Everything here lies in the host's memory."""
+
+    def __init__(self, problem: Problem, file: ModelFile, seed: int) -> None:
+        self._problem, self._file, self._seed = problem, file, seed
+        if problem.inputs is not None:
+            self._inputs: list[Any] = [self._read(entry) for entry in problem.inputs]
+        else:
+            self._inputs = tree_map(lambda x: _unlabelled(x) if torch.is_tensor(x) else x, file.inputs())
+        shapes = {i: tuple(x.tensor.shape) for i, x in enumerate(self._inputs) if isinstance(x, Example)}
+        self.axes = Axes(shapes, file.dynamic_dims)
+
+    def states(self, model: torch.nn.Module) -> dict[bool, dict[str, Any]]:
+        """The problem's own weights, and re-drawn ones. Both pass through the model, so that ties hold."""
+        stored = {name: self._read(entry) for name, entry in (self._problem.state or {}).items()}
+        if stored:
+            with user_code(self._file.path, "loading the stored weights"):
+                model.load_state_dict({name: entry.tensor for name, entry in stored.items()})
+        original = copy.deepcopy(model.state_dict())
+        random = self._random("weights")
+        for name, weight in model.state_dict().items():
+            if isinstance(weight, torch.Tensor):
+                weight.copy_((stored.get(name) or _unlabelled(original[name])).as_other_weight(random))
+        return {False: original, True: copy.deepcopy(model.state_dict())}
+
+    def draw(self, case: Case) -> tuple[str, list[Any]]:
+        """The case's title and inputs."""
+        if case.id == EXAMPLE.id:
+            return case.title, tree_map(lambda x: x.tensor if isinstance(x, Example) else x, self._inputs)
+        # The layouts share their values, and so one answer.
+        random = self._random("views" if case.layout_shift is not None else case.id)
+        layouts = list(draws.LAYOUTS.items())
+        sizes = dict(case.sizes)
+        inputs, notes = [], []
+
+        def draw(x: Any) -> Any:
+            return x.draw(x.tensor.shape, case.distribution, random) if isinstance(x, Example) else x
+
+        for index, example in enumerate(self._inputs):
+            if not isinstance(example, Example):
+                inputs.append(tree_map(draw, example))
+                continue
+            values = example.draw(self.axes.shape(index, sizes), case.distribution, random)
+            values = _within_axes(values, example, self.axes.sizes, sizes)
+            note = str(list(values.shape))
+            if case.layout_shift is not None or case.expanded:
+                shifted = layouts[(index + (case.layout_shift or 0)) % len(layouts)]
+                name, layout = ("expanded", draws.expanded) if case.expanded else shifted
+                values = layout(values)
+                note += f" {name}, strides {list(values.stride())}"
+            inputs.append(values)
+            notes.append(note)
+        return f"{case.description} (inputs: {'; '.join(notes)})", inputs
+
+    def nudged(self, inputs: list[Any], number: int, *, off_zero: bool) -> list[Any]:
+        """The inputs in fp64, moved by a few roundings. Each odd number undoes the one before it twice
+        over, so that one of the two crosses whatever threshold an input lies on."""
+        random = torch.Generator().manual_seed(number // 2)
+
+        def nudge(value: Any, example: Any) -> Any:
+            if not isinstance(example, Example) or example.is_mask or not value.is_floating_point():
+                return value
+            step = _NUDGE_ROUNDINGS * min(torch.finfo(value.dtype).eps, torch.finfo(torch.float32).eps)
+            offsets = torch.rand(value.shape, generator=random).to(value.device, torch.float64)
+            offsets = offsets.mul_(2).sub_(1).mul_(-step if number % 2 else step)
+            return (
+                offsets.mul_(value.where(value != 0, 1e-30) if off_zero else value).nan_to_num_().add_(value)
+            )
+
+        return tree_map(nudge, inputs, self._inputs)
+
+    def _random(self, purpose: str) -> torch.Generator:
+        return torch.Generator().manual_seed(zlib.crc32(f"{purpose} {self._seed}".encode()))
+
+    def _read(self, stored: StoredTensor) -> Example:
+        path = self._problem.folder / stored.file
+        with user_code(path, "reading a stored tensor"):
+            values = load_file(path)["tensor"].reshape(stored.spec.shape)
+        return Example(draws.with_strides(values, stored.spec.strides), stored.valid_range, stored.is_mask)
+
+
+def _unlabelled(tensor: torch.Tensor) -> Example:
+    tensor = tensor.detach().cpu()
+    return Example(tensor, is_mask=draws.looks_like_mask(tensor))
+
+
+def _within_axes(
+    values: torch.Tensor, example: Example, usual: Sizes, sizes: Mapping[str, int]
+) -> torch.Tensor:
+    """Integers that could be positions or lengths along a dynamic axis shrink with it."""
+    if values.dtype not in (torch.int32, torch.int64) or not values.numel() or example.is_mask:
+        return values
+    least, most = (int(end) for end in example.tensor.aminmax())
+    for name, size in sizes.items():
+        if size < usual[name] and usual[name] // 4 < most <= usual[name]:
+            # A position stays below the size. A length may reach it, and stays positive.
+            smaller = (values * size // usual[name]).clamp(min=min(1, max(0, least), size))
+            values = smaller.where(values >= 0, values)
+    return values
