@@ -41,6 +41,10 @@ class Executor(Protocol):
         """Comes before any work. From here on, everything runs on one kind of hardware."""
 
     @property
+    def ready(self) -> bool:
+        """Whether a fitting device has been found. If not, work waits for one."""
+
+    @property
     def slots(self) -> int:
         """How many submissions it takes to keep it busy. More may be made: they wait."""
 

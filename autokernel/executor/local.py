@@ -20,6 +20,8 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 class LocalExecutor:
+    ready = True
+
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._slots: list[Slot] = []

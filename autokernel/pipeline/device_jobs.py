@@ -3,6 +3,7 @@
 import sysconfig
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from autokernel import backends
 from autokernel.core.errors import SetupError
@@ -25,26 +26,43 @@ class DeviceJobs:
         self.executor = executor
         self._model_path, self._placement = settings.model_path, settings.placement
         executor.aim(Aim(self._placement.device, settings.target, preferred))
-        executor.run(Job("Looking for compilers", _require_tools, (settings.backends, settings.target)))
+        self._tools: Job | None = Job(
+            "Looking for compilers", _require_tools, (settings.backends, settings.target)
+        )
+        if executor.ready:  # else the session starts first, so that a vain wait leaves something to resume
+            self._look_for_tools()
 
     def identify(self) -> tuple[ModelIdentity, Hardware]:
         arguments = self._model_path, self._placement
-        return self.executor.run(Job("Loading the model", _identify, arguments, self._model_path))
+        return self._run(Job("Loading the model", _identify, arguments, self._model_path))
 
     def profile(self, folder: Path) -> Profile:
         """Fills the empty `folder` with the hotspots' problems."""
         arguments = self._model_path, folder, self._placement
         job = Job("Capturing and measuring the model", _profile, arguments, self._model_path, folder)
-        return self.executor.run(job)
+        profile: Profile = self._run(job)
+        # A module that only the worker has is as good as an installed package.
+        sources = profile.identity.sources.items()
+        here = {name: stored for name, stored in sources if (self._model_path.parent / name).is_file()}
+        return profile.model_copy(update={"identity": profile.identity.model_copy(update={"sources": here})})
 
     def assemble(self, profile: Profile, elites: Mapping[str, Sequence[Elite]]) -> dict[str, str]:
         arguments = self._model_path, profile, elites
-        return self.executor.run(Job("Assembling the winners", assemble, arguments, self._model_path))
+        return self._run(Job("Assembling the winners", assemble, arguments, self._model_path))
 
     def judge(self, profile: Profile, kernel_files: Files) -> tuple[ModelVerdict, dict[str, str]]:
         arguments = self._model_path, profile, kernel_files
         job = Job("Checking and racing the patched model", judge_kernels, arguments, self._model_path)
+        return self._run(job)
+
+    def _run(self, job: Job) -> Any:
+        self._look_for_tools()
         return self.executor.run(job)
+
+    def _look_for_tools(self) -> None:
+        if self._tools:
+            self.executor.run(self._tools)
+            self._tools = None
 
 
 def _require_tools(wanted: Sequence[Backend], target: str | None, _: Progress) -> None:

@@ -20,6 +20,13 @@ def build_cache(folder: Path) -> Path:
     return folder / "cache" / "autokernel" / "build"
 
 
+def user_build_cache(environment: Mapping[str, str] = os.environ) -> Path:
+    """Where the user's own processes keep what they have built, found without importing torch."""
+    return (
+        Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "autokernel" / "build"
+    )
+
+
 def inductor_cache() -> Path:
     """Where torch.compile caches for this user, found without importing torch."""
     default = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
@@ -28,9 +35,11 @@ def inductor_cache() -> Path:
 
 def furnish(folder: Path, environment: Mapping[str, str]) -> dict[str, str]:
     """Links to what the user's own processes have cached, and returns the variables that lead there."""
-    cache = Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+    built = user_build_cache(environment)
+    cache = built.parents[1]
     triton = Path(environment.get("TRITON_CACHE_DIR") or Path.home() / ".triton" / "cache").absolute()
-    _link((cache / "autokernel" / "build").glob("*.*"), build_cache(folder))
+    whole_cubins = (cubin.parent for cubin in built.glob("*-sm_*/kernel.cubin"))
+    _link([*built.glob("*.*"), *whole_cubins], build_cache(folder))
     _link((entry for entry in cache.glob("*") if entry.name != "autokernel"), folder / "cache")
     _link({helper.parent for helper in triton.glob("*/cuda_utils*.so")}, folder / "triton")
     for name in ("tmp", "shm"):

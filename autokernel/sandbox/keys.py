@@ -12,6 +12,13 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _SECRET_VALUE = re.compile(r"://[^/\s]+@|PRIVATE KEY|^(sk-|hf_|gh[pos]_|github_pat_|AKIA|AIza)[\w-]{16,}$")
+_SECRET_FILE = re.compile(
+    r"(^|[._-])(secrets?|credentials?|passwords?|api[_-]?keys?)([._-]|$)|^(id_[a-z0-9]+|token(\.txt)?)$"
+    r"|\.(env|pem|key|p12|pfx)$",
+    re.IGNORECASE,
+)
+_SEARCHED_BYTES = 1 << 20
+_SHORTEST_KEY = 16
 _IN_HOME = (
     *(".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".config", ".password-store", ".ray"),
     *(".anthropic", ".claude", ".codex", ".gemini", ".cursor", ".kaggle", ".huggingface", ".mozilla"),
@@ -25,6 +32,17 @@ def environment_without_secrets(environment: Mapping[str, str] = os.environ) -> 
         for name, value in environment.items()
         if not _SECRET_NAME.search(name) and not _SECRET_VALUE.search(value)
     }
+
+
+def holds_a_key(file: Path) -> bool:
+    """By its name, or because it spells out a secret of this process's environment."""
+    if file.suffix != ".py" and _SECRET_FILE.search(file.name):
+        return True
+    secrets = [os.environ[name] for name in os.environ.keys() - environment_without_secrets().keys()]
+    with file.open("rb") as opened:
+        start = opened.read(_SEARCHED_BYTES)
+    keys = [secret for secret in secrets if len(secret) >= _SHORTEST_KEY and not os.path.isabs(secret)]
+    return any(os.fsencode(key) in start for key in keys)
 
 
 def key_files(projects: Iterable[Path]) -> list[Path]:
