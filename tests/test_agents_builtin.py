@@ -26,9 +26,8 @@ DEFAULTS = {"tile": "6", "prefetch": "off", "split": "rows", "idle": "a"}
 
 
 @pytest.fixture
-def coder(monkeypatch):
-    monkeypatch.setattr(BuiltinCoder, "_generator", lambda *_: ToyGenerator())
-    return BuiltinCoder()
+def coder():
+    return BuiltinCoder(lambda _: ToyGenerator())
 
 
 def generated(advice=None, **changes):
@@ -68,7 +67,7 @@ def test_every_source_is_written_once_and_then_none(coder, tmp_path, has_parent)
 
 def test_the_seed_decides(coder, tmp_path):
     first = children(coder, tmp_path, generated())
-    assert first == children(BuiltinCoder(), tmp_path, generated())
+    assert first == children(BuiltinCoder(lambda _: ToyGenerator()), tmp_path, generated())
     assert len({tuple(child.values()) for child in first}) > 3
 
 

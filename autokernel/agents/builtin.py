@@ -1,5 +1,6 @@
 """The pair that needs no key: the generator as coder, and rules as judge."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -22,10 +23,17 @@ class KernelSpace(Protocol):
     def source(self, choices: Choices) -> str: ...
 
 
+def _generator_for(brief: Brief) -> KernelSpace:
+    from autokernel.codegen.generator import Generator  # imports torch
+
+    return Generator(brief.hotspot.problem.path, brief.backend, brief.target)
+
+
 class BuiltinCoder:
     """Starts from the generator's defaults, then varies the parent's choices."""
 
-    def __init__(self) -> None:
+    def __init__(self, open_space: Callable[[Brief], KernelSpace] = _generator_for) -> None:
+        self._open_space = open_space
         self._generators: dict[tuple[Path, Backend], KernelSpace] = {}
 
     def write(self, brief: Brief, steering: Steering = _UNSTEERED) -> Draft | None:
@@ -46,11 +54,9 @@ class BuiltinCoder:
         return self._generator(brief).knobs
 
     def _generator(self, brief: Brief) -> KernelSpace:
-        from autokernel.codegen.generator import Generator  # imports torch
-
         key = brief.hotspot.problem.path, brief.backend
         if key not in self._generators:
-            self._generators[key] = Generator(*key)
+            self._generators[key] = self._open_space(brief)
         return self._generators[key]
 
 

@@ -71,7 +71,7 @@ def _children(
     moves = _moves(changing, parent, concern, draw)
     children = [parent | move for move in moves]
     measured = [
-        (complete(knobs, attempt.choices), timing.speedup if timing else 0.0)
+        (complete(knobs, attempt.choices), timing.standing if timing else 0.0)
         for attempt in brief.tried
         if attempt.choices is not None
         and ((timing := attempt.evaluation.timing) or attempt.evaluation.rejected)

@@ -55,7 +55,7 @@ class LlmPlanner:
         with tokenize.open(brief.hotspot.problem.path) as problem:
             values |= {"brief": brief, "problem": problem.read(), "recent": brief.tried[-_RECENT:]}
         timed = [attempt for attempt in brief.tried if attempt.evaluation.timing]
-        values["best"] = max(timed, key=_speedup, default=None)
+        values["best"] = max(timed, key=_standing, default=None)
         prompt = Prompt(
             role="planner",
             system=_TEMPLATES.get_template(f"{template}_system.md.j2").render(),
@@ -67,8 +67,8 @@ class LlmPlanner:
             return None
 
 
-def _speedup(attempt: Attempt) -> float:
-    return attempt.evaluation.timing.speedup if attempt.evaluation.timing else 0.0
+def _standing(attempt: Attempt) -> float:
+    return attempt.evaluation.timing.standing if attempt.evaluation.timing else 0.0
 
 
 _TEMPLATES = jinja2.Environment(

@@ -81,7 +81,10 @@ def _memory_of(session: Session, front: Front) -> Memory | None:
         return None
     choices = best.draft.choices
     winner = Winner(
-        backend=best.backend, source=session.log.get(best.draft.source), choices=choices, speedup=best.fitness
+        backend=best.backend,
+        source=session.log.get(best.draft.source),
+        choices=choices,
+        speedup=front.best.speedup,
     )
     defaults = {knob.name: knob.values[0] for knob in front.grounds[best.backend].knobs or ()}
     return Memory(

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from autokernel.core.evaluation import Evaluation
-from autokernel.search.candidate import Candidate, fitness
+from autokernel.search.candidate import Candidate
 
 
 class Cell(NamedTuple):
@@ -73,13 +73,16 @@ class Entry(NamedTuple):
 
 
 class Archive:
-    def __init__(self) -> None:
+    """`unproven` also admits candidates that could only be compiled, for a policy to build on."""
+
+    def __init__(self, *, unproven: bool = False) -> None:
+        self._unproven = unproven
         self.cells: dict[Cell | None, Candidate] = {}
         self.best: Candidate | None = None
 
     def offer(self, candidate: Candidate) -> bool:
         """Whether the candidate became an elite."""
-        if not candidate.accepted:
+        if not (candidate.accepted or (self._unproven and not candidate.rejected)):
             return False
         cell = cell_of(candidate)
         holder = self.cells.get(cell)
@@ -93,7 +96,7 @@ class Archive:
     @property
     def ranked(self) -> list[Candidate]:
         """The elites, the fastest first."""
-        return sorted(self.cells.values(), key=lambda elite: (-fitness(elite.evaluation), elite.number))
+        return sorted(self.cells.values(), key=lambda elite: (-elite.fitness, elite.number))
 
     @property
     def elites(self) -> list[Entry]:

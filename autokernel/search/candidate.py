@@ -1,19 +1,16 @@
 """A finished candidate, and its place in its family."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from autokernel.core.dialogue import Advice
 from autokernel.core.evaluation import Backend, Evaluation
 from autokernel.core.events import Generated, Proposed
 from autokernel.core.knob import Choices
+from autokernel.core.measurement import Timing
 
 IMPROVEMENT = 1.02  # less is within the noise of a timing
-
-
-def fitness(evaluation: Evaluation | None) -> float:
-    """The paired speedup, which a drifting machine moves less than a time. Untimed candidates come last."""
-    return evaluation.timing.speedup if evaluation and evaluation.timing else 0.0
 
 
 @dataclass(eq=False)
@@ -41,8 +38,18 @@ class Candidate:
         return self.evaluation is not None and self.evaluation.rejected
 
     @property
+    def timing(self) -> Timing | None:
+        return self.evaluation.timing if self.evaluation else None
+
+    @property
     def fitness(self) -> float:
-        return fitness(self.evaluation)
+        """For ranking: a paired speedup, which drift moves less than a time. Untimed candidates come last."""
+        return self.timing.standing if self.timing else 0.0
+
+    @property
+    def speedup(self) -> float | None:
+        """For reporting: as it was measured against the eager region."""
+        return self.timing.speedup if self.timing else None
 
     @property
     def gain(self) -> float | None:
@@ -61,10 +68,17 @@ class Candidate:
     @property
     def reward(self) -> float:
         """From 0 for a failure to 1 for a gain of a tenth. It has no unit."""
-        if not self.accepted:
+        if self.rejected:
             return 0.0
         gain = self.gain
         return 0.3 if gain is None else min(1.0, max(0.1, 0.3 + 7 * gain))
+
+    def ancestry(self, candidates: "Mapping[int, Candidate]") -> "list[Candidate]":
+        """From its first ancestor to itself."""
+        line = [self]
+        while (parent := line[-1].request.parent) is not None:
+            line.append(candidates[parent])
+        return line[::-1]
 
     def descend_from(self, parent: "Candidate") -> None:
         if parent.rejected:

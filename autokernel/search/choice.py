@@ -14,9 +14,7 @@ def timed_elites(ledger: Ledger, chosen: Collection[int] = ()) -> dict[str, list
     pinned: dict[str, int] = {}
     for number in chosen:
         if number not in homes:
-            raise SetupError(
-                f"Candidate {number} is not a timed elite. `autokernel status --archive` lists those that are."
-            )
+            raise SetupError(f"Candidate {number} is not a timed elite. See: autokernel status --all")
         name = homes[number]
         for other, rival in pinned.items():
             if rival != number and (_covers(ledger, name, other) or _covers(ledger, other, name)):

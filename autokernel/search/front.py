@@ -62,8 +62,7 @@ class Front:
 
     @property
     def best(self) -> Timing | None:
-        best = self.archive.best
-        return best.evaluation.timing if best and best.evaluation else None
+        return self.archive.best.timing if self.archive.best else None
 
     @property
     def tuning(self) -> Tuning | None:
@@ -98,8 +97,8 @@ class Front:
     def drafted(self, draft: Generated, backend: Backend) -> None:
         ground = self.grounds[backend]
         if draft.knobs is not None:
-            ground.knobs = draft.knobs
-        if draft.moves is not None:
+            ground.knobs, ground.moves = draft.knobs, draft.moves
+        elif ground.moves is None:  # an LLM's draft lacks the generator's moves
             ground.moves = draft.moves
 
     def declined(self, request: Proposed, backend: Backend, event: Declined) -> None:
@@ -117,18 +116,23 @@ class Front:
         elif candidate.request.task != "tune":
             self.tries[candidate.request.pair, candidate.backend] += 1
 
-    def record(self, candidate: Candidate, bar_ms: float) -> None:
+    def carry_over(self, candidate: Candidate) -> None:
+        """From other hardware. What it set out to do still has its place in a policy's plans."""
+        self.add(candidate)
+        if candidate.request.task == "write":
+            self.policies[candidate.request.pair, candidate.backend].opened(candidate.request)
+
+    def record(self, candidate: Candidate, bar_ms: float, *, again: bool) -> None:
         """A timed candidate improves only if it also beats `bar_ms`; an untimed one, in a new cell."""
-        assert candidate.evaluation is not None
-        request, before, timing = candidate.request, self.best, candidate.evaluation.timing
+        request, before, timing = candidate.request, self.best, candidate.timing
         self.correct += candidate.accepted
         improved = self.archive.offer(candidate) and before is None
         if timing:
-            faster = before is None or timing.speedup > before.speedup * IMPROVEMENT
+            faster = before is None or timing.standing > before.standing * IMPROVEMENT
             improved = faster and timing.candidate_ms < bar_ms
         if improved:
             self.stale[request.pair] = 0
-        elif request.task == "write":  # repairs and tuning have budgets of their own
+        elif request.task == "write" and not again:  # repairs and tuning have budgets of their own
             self.stale[request.pair] += 1
         if not candidate.rejected and request.task not in ("given", "tune"):
             self.started.add((request.pair, candidate.backend))
@@ -171,7 +175,7 @@ class Front:
     def _confirm(self, candidate: Candidate) -> None:
         """The tries that failed to beat a remembered winner still count."""
         winner = self.recollection.winner
-        if winner and winner.source and candidate.fitness >= _CONFIRMED * winner.speedup:
+        if winner and winner.source and (candidate.speedup or 0) >= _CONFIRMED * winner.speedup:
             self.confirmed = True
             for pair in self.pairs:
                 most = PLATEAU[pair] * len(self.backends(pair)) - _TRIES_AFTER_RECALL

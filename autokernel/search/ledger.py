@@ -64,7 +64,7 @@ class Ledger:
             case Proposed():
                 self._open(event)
             case events.Evaluated() if event.number in self.candidates:
-                self._record(self.candidates[event.number], event.evaluation)
+                self._record(self.candidates[event.number], event.evaluation, again=True)
             case Step():
                 self._advance(event)
             case events.Profiled():
@@ -88,8 +88,10 @@ class Ledger:
         return [c for front in self.fronts.values() for c in front.candidates if c.evaluation is None]
 
     def best_ms(self, front: Front) -> float:
-        """The time to beat: the hotspot's best kernel or else eager, or its parts if they are faster."""
-        return min(front.best.candidate_ms if front.best else front.hotspot.eager_ms, self.parts_ms(front))
+        """The time to beat: the least of the hotspot's best kernel, eager, and its parts."""
+        best = front.best
+        own_ms = min(best.candidate_ms, best.reference_ms) if best else front.hotspot.eager_ms
+        return min(own_ms, self.parts_ms(front))
 
     def parts_ms(self, front: Front) -> float:
         parts = front.hotspot.parts
@@ -175,14 +177,17 @@ class Ledger:
         if request.pair == "llm":
             self.guidance.record(candidate)
             self.guiding.unseen += 1
-        mendable = request.pair == "llm" or request.task == "given"
-        if candidate.rejected and mendable and candidate.failures < REPAIRS:
-            self.to_repair[request.number] = candidate
 
-    def _record(self, candidate: Candidate, evaluation: Evaluation) -> None:
-        candidate.evaluation = evaluation
-        front = self.fronts[candidate.request.hotspot]
-        front.record(candidate, self.parts_ms(front))
+    def _record(self, candidate: Candidate, evaluation: Evaluation, *, again: bool = False) -> None:
+        candidate.evaluation, request = evaluation, candidate.request
+        front = self.fronts[request.hotspot]
+        front.record(candidate, self.parts_ms(front), again=again)
+        mendable = request.pair == "llm" or request.task == "given"
+        inherited = (
+            candidate.base is not None and candidate.base.rejected
+        )  # which showed only on this hardware
+        if candidate.rejected and mendable and candidate.failures < REPAIRS and not inherited:
+            self.to_repair[request.number] = candidate
 
     def _start_over(self, profile: Profile) -> None:
         """Keeps the candidates, and forgets all that was measured."""
@@ -193,7 +198,7 @@ class Ledger:
             if not candidate.rejected:
                 candidate.evaluation = candidate.advice = None
             if front := self.fronts.get(candidate.request.hotspot):
-                front.add(candidate)
+                front.carry_over(candidate)
         self.to_repair = {n: c for n, c in self.to_repair.items() if c.request.hotspot in self.fronts}
         for number, work in list(self.open.items()):
             request = work.request

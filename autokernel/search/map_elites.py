@@ -25,7 +25,7 @@ class MapElites(Policy):
 
     def __init__(self, ground: Ground, pair: Pair) -> None:
         super().__init__(ground, pair)
-        self.islands = [Archive() for _ in range(ISLANDS)]
+        self.islands = [Archive(unproven=True) for _ in range(ISLANDS)]
         self._requests = self._results = 0
         self._steps: defaultdict[tuple[str, object], list[float]] = defaultdict(lambda: [_HOPE, 1])
 

@@ -28,7 +28,7 @@ class Mcts(Policy):
     def __init__(self, ground: Ground, pair: Pair) -> None:
         super().__init__(ground, pair)
         self.tree = Tree()
-        self.programs: dict[str, Candidate] = {}  # the best correct one of each node
+        self.programs: dict[str, Candidate] = {}  # the best of each node
 
     def opened(self, request: Proposed) -> None:
         aim = request.aim
@@ -41,7 +41,7 @@ class Mcts(Policy):
         super().record(candidate)
         name = self._node_of(candidate)
         node, holder, above = self.tree[name], self.programs.get(name), self.tree.parent(name)
-        if candidate.accepted and (holder is None or candidate.fitness > holder.fitness):
+        if not candidate.rejected and (holder is None or candidate.fitness > holder.fitness):
             self.programs[name], node.implemented = candidate, True
         attempt = candidate.request.task not in ("repair", "tune")
         node.attempts += attempt
@@ -89,7 +89,7 @@ class Mcts(Policy):
                 id=name,
                 under=self.tree.parent(name),
                 candidate=program.number if program else None,
-                speedup=(program and program.fitness) or None,
+                speedup=program.speedup if program else None,
                 **{
                     key: value
                     for key, value in vars(self.tree[name]).items()

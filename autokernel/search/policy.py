@@ -37,14 +37,14 @@ class Ground:
     counters: dict[str, Counters] = field(default_factory=dict)  # by source
 
     def saturated(self, candidate: Candidate) -> frozenset[Concern]:
-        timing = candidate.evaluation.timing if candidate.evaluation else None
+        timing = candidate.timing
         if timing is None:
             return frozenset()
         return saturated(self.hotspot, self.ceilings, timing, self.counters.get(candidate.draft.source))
 
 
 class Policy:
-    """Serves one pair on one ground. Does no I/O, reads no clock, and builds only on correct candidates."""
+    """Serves one pair on one ground. Does no I/O, reads no clock, and builds on nothing that failed."""
 
     learns = True  # whether the built-in coder may use measured effects to choose values
     evolves_guidance = False
@@ -53,7 +53,7 @@ class Policy:
     def __init__(self, ground: Ground, pair: Pair) -> None:
         self.ground = ground
         self.pair = pair
-        self.archive = Archive()
+        self.archive = Archive(unproven=True)
 
     def opened(self, request: Proposed) -> None:
         """Hears of each request that it proposed, once that is logged."""

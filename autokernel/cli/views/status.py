@@ -1,15 +1,19 @@
 """What a session has spent and found."""
 
 from dataclasses import asdict
+from typing import Literal
 
 from autokernel.cli.console import make_console, say
+from autokernel.cli.views.archive import print_archives
 from autokernel.cli.views.printing import print_json, print_table
 from autokernel.cli.views.race import print_race, race_json
 from autokernel.pipeline.status import Status
 from autokernel.store.folder import SessionFolder
 
+Archives = Literal["busiest", "all"]
 
-def show(report: Status, as_json: bool) -> None:
+
+def show(report: Status, as_json: bool, archives: Archives | None = None) -> None:
     if as_json:
         return print_json(
             state=report.state,
@@ -36,6 +40,8 @@ def show(report: Status, as_json: bool) -> None:
             for h in report.hotspots
         ),
     )
+    if archives:
+        print_archives(console, report.hotspots, everything=archives == "all")
     print_race(console, report.race)
     say(console, report.outcome, "bold")
     if command := _next_command(report):

@@ -1,0 +1,1 @@
+"""Compares the search policies on tables of real measurements."""
