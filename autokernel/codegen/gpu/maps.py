@@ -28,11 +28,19 @@ def row_programs(kernel: Map) -> list[Map]:
       extent use the column itself, so a row that stays in registers is loaded once.
     """
     names = (f"{kernel.target.name}_{number}" for number in itertools.count())
+    kernel = kernel.rewritten(Rewriter(_within_branches))
     return [_share_variables(_as_rows(part)) for part in _parts(kernel, names)]
 
 
 def reductions(*roots: Expr) -> list[Expr]:
     return [expr for expr in walk(*roots) if expr.op == "reduce"]
+
+
+def sum_of_exponentials(greatest: Expr) -> Expr:
+    """What a softmax would divide by, if this reduction is its maximum."""
+    variable, term = greatest.args
+    exponential = make("exp", "float", make("sub", "float", term, greatest))
+    return make("reduce", "float", variable, exponential, attr="sum" if greatest.attr == "max" else None)
 
 
 def step(address: Expr, variable: Expr) -> int | None:
@@ -65,6 +73,24 @@ def _parts(kernel: Map, names: Iterator[str]) -> list[Map]:
         if not reduction.free and len(kernel.axes) > 1:  # every program would repeat it
             return _with_stored(kernel, reduction, (), names)
     return [kernel]
+
+
+def _within_branches(expr: Expr) -> Expr:
+    """Simplifies the addresses on each side of a join by the range that its variable has there."""
+    if expr.op != "branch" or expr.args[0].op != "below":
+        return expr
+    condition, taken, otherwise = expr.args
+    terms, constant = index.terms_of(condition.args[0])
+    (variable, coefficient), border = terms[0], -constant
+    if len(terms) > 1 or variable.op != "var" or coefficient != 1:
+        return expr
+
+    def narrowed(side: Expr, start: int, end: int) -> Expr:
+        offset = var(end - start)
+        simpler = substitution({variable: index.shift(offset, start)})(side)
+        return substitution({offset: index.shift(variable, -start)})(simpler)
+
+    return branch(condition, narrowed(taken, 0, border), narrowed(otherwise, border, variable.attr))
 
 
 def _flatten(expr: Expr) -> Expr:

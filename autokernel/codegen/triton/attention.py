@@ -5,17 +5,15 @@ from typing import NamedTuple
 
 from autokernel.backends.targets import Target
 from autokernel.codegen.expr import var
+from autokernel.codegen.gpu.function import Function, has_tensor_cores, knob
 from autokernel.codegen.gpu.splits import Partials, even_splits, power_of_two
 from autokernel.codegen.kernels import Attention, Map, loads
 from autokernel.codegen.rewrite import substitution
 from autokernel.codegen.triton.function import (
     MIN_DOT,
-    Function,
     KernelWriter,
     digits,
     dot_precision,
-    has_tensor_cores,
-    knob,
     padded,
     shared_room,
 )

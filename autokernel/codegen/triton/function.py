@@ -1,8 +1,8 @@
 """One Triton kernel: its text, the numbering of its programs, and its launch."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
@@ -10,20 +10,13 @@ from autokernel.backends.targets import Target
 from autokernel.codegen.candidate import PrintedStep
 from autokernel.codegen.emitter import indented, pointer_names
 from autokernel.codegen.expr import const
+from autokernel.codegen.gpu.function import Function, has_tensor_cores, operands
 from autokernel.codegen.gpu.splits import Partials, power_of_two
 from autokernel.codegen.kernels import Kernel, reads
 from autokernel.codegen.triton.values import INDENT, TileEmitter
-from autokernel.core.knob import Concern, Knob
 
 MIN_DOT = 16  # the least extent of each axis of tl.dot
 _BARRIER_BYTES = 1024
-
-
-@dataclass(frozen=True)
-class Function:
-    text: str
-    step: PrintedStep
-    is_library: bool = field(default=False, kw_only=True)
 
 
 class KernelWriter(TileEmitter):
@@ -52,10 +45,6 @@ class KernelWriter(TileEmitter):
         return Function(text, PrintedStep(self._kernel, launch))
 
 
-def operands(kernel: Kernel) -> str:
-    return f"reads={[tensor.name for tensor in reads(kernel)]}, writes={[kernel.target.name]}"
-
-
 def digits(number: str, **counts: int) -> Mapping[str, str]:
     """The text of each digit of `number`, in a system with these bases. The last changes fastest."""
     texts = {}
@@ -79,15 +68,5 @@ def shared_room(target: Target) -> int:
 
 def dot_precision(dtype: torch.dtype) -> str:
     """The last argument of tl.dot, which would use TF32 unasked."""
-    if dtype != torch.float32:
-        return ""
-    allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return f', input_precision="{"tf32" if allowed else "ieee"}"'
-
-
-def has_tensor_cores(dtype: torch.dtype) -> bool:
-    return "ieee" not in dot_precision(dtype)
-
-
-def knob(name: str, concern: Concern, values: Iterable[object]) -> Knob:
-    return Knob(name=name, concern=concern, values=tuple(dict.fromkeys(map(str, values))))
+    precision = "tf32" if has_tensor_cores(dtype) else "ieee"
+    return f', input_precision="{precision}"' if dtype == torch.float32 else ""

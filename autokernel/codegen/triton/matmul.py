@@ -6,19 +6,17 @@ from typing import NamedTuple
 
 from autokernel.backends.targets import Target
 from autokernel.codegen.expr import var
+from autokernel.codegen.gpu import library
 from autokernel.codegen.gpu.contractions import as_reductions
+from autokernel.codegen.gpu.function import Function, has_tensor_cores, knob
 from autokernel.codegen.gpu.splits import Partials, even_splits
 from autokernel.codegen.kernels import Map, Product, loads
 from autokernel.codegen.rewrite import substitution
-from autokernel.codegen.triton import library
 from autokernel.codegen.triton.function import (
     MIN_DOT,
-    Function,
     KernelWriter,
     digits,
     dot_precision,
-    has_tensor_cores,
-    knob,
     padded,
     shared_room,
 )

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from autokernel.backends.targets import Target
 from autokernel.codegen.candidate import Printed
+from autokernel.codegen.gpu.function import Function
 from autokernel.codegen.gpu.schedule import knob_prefixes
 from autokernel.codegen.kernels import Attention, Kernel, Map, Product
-from autokernel.codegen.triton import attention, maps, matmul
-from autokernel.codegen.triton.function import Function
+from autokernel.codegen.triton import attention, maps, matmul, tiling
 from autokernel.core.knob import Choices, Knob
 
 _MAPS = "map."
@@ -15,7 +15,7 @@ _MAPS = "map."
 
 def knobs(kernels: Sequence[Kernel], target: Target) -> list[Knob]:
     found = {prefix: _knobs_of(kernel, kernels, target) for kernel, prefix in knob_prefixes(kernels).items()}
-    found[_MAPS] = maps.knobs([part for part in _parts(kernels, {}, target) if isinstance(part, Map)])
+    found[_MAPS] = tiling.knobs([part for part in _parts(kernels, {}, target) if isinstance(part, Map)])
     return [
         knob.model_copy(update={"name": prefix + knob.name}) for prefix in found for knob in found[prefix]
     ]

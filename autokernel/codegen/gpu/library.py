@@ -7,9 +7,8 @@ from autokernel.codegen.candidate import PrintedStep
 from autokernel.codegen.emitter import indented, pointer_names
 from autokernel.codegen.expr import Expr, walk
 from autokernel.codegen.gpu.contractions import finish
+from autokernel.codegen.gpu.function import Function, operands
 from autokernel.codegen.kernels import Map, Product, Tensor, reads
-from autokernel.codegen.triton.function import Function, operands
-from autokernel.codegen.triton.values import INDENT
 
 
 def can_call(kernel: Product) -> bool:
@@ -69,7 +68,7 @@ def _call(name: str, kernel: Product) -> Function:
         *(f"{label} = {view}" for label, view in views.items()),
         f"return {product}.contiguous().as_strided({kernel.target.shape}, {kernel.target.strides})",
     ]
-    text = "\n".join([f"def {name}({', '.join(pointers.values())}):", *indented(lines, INDENT)])
+    text = "\n".join([f"def {name}({', '.join(pointers.values())}):", *indented(lines, "    ")])
     return Function(text, PrintedStep(kernel, f"Library({name}, {operands(kernel)})"), is_library=True)
 
 

@@ -1,0 +1,30 @@
+"""What a printer makes of one tile program, and the choices that it offers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from autokernel.codegen.candidate import PrintedStep
+from autokernel.codegen.kernels import Kernel, reads
+from autokernel.core.knob import Concern, Knob
+
+
+@dataclass(frozen=True)
+class Function:
+    text: str
+    step: PrintedStep
+    is_library: bool = False  # then the text is Python, and needs the template view.j2
+
+
+def operands(kernel: Kernel) -> str:
+    return f"reads={[tensor.name for tensor in reads(kernel)]}, writes={[kernel.target.name]}"
+
+
+def has_tensor_cores(dtype: torch.dtype) -> bool:
+    """fp32 may use them only if the user's settings give the baseline TF32 too."""
+    return dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def knob(name: str, concern: Concern, values: Iterable[object]) -> Knob:
+    return Knob(name=name, concern=concern, values=tuple(dict.fromkeys(map(str, values))))
