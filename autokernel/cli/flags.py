@@ -1,49 +1,62 @@
-"""Reads the flags of `optimize`, and refuses what this release cannot do."""
+"""Reads the flags of `optimize`."""
 
+import ast
 import math
+import re
+from pathlib import Path
+from typing import get_args
 
 from autokernel.core.errors import SetupError
 from autokernel.core.evaluation import Backend
+from autokernel.core.settings import EXTERNAL, WHOLE_MODEL
+from autokernel.core.text import decode
 from autokernel.search.policies import POLICIES
 
-_BACKENDS: dict[str, Backend] = {"auto": "cpp", "cpp": "cpp", "triton": "triton"}
+_PARALLEL = 4
+_ROUNDS = 4  # that each line of descent should get, where --candidates is small
+_LARGEST_KERNEL = 1_000_000  # bytes
 
 
-def require_cpu(device: str) -> None:
-    if device not in ("cpu", "auto"):
-        raise SetupError(
-            f"--device {device} is not in this release, which optimizes for the CPU. Leave it out."
-        )
-
-
-def parse_backend(name: str) -> Backend:
-    if name not in _BACKENDS:
-        raise SetupError(f"--backend {name} is not in this release. Use one of: {', '.join(_BACKENDS)}.")
-    return _BACKENDS[name]
+def parse_backends(text: str, device: str) -> tuple[Backend, ...]:
+    """Empty for "auto"."""
+    known: dict[str, Backend] = {name: name for name in get_args(Backend)}
+    names = [] if text == "auto" else list(dict.fromkeys(name.strip() for name in text.split(",")))
+    if not known.keys() >= set(names):
+        raise SetupError(f"--backend {text} is unknown. Use auto, {', '.join(known)} or triton,cuda.")
+    if "cpp" in names and (len(names) > 1 or device.startswith("cuda")):
+        raise SetupError("--backend cpp runs on the CPU alone. For a GPU, use auto, triton or cuda.")
+    return tuple(known[name] for name in names)
 
 
 def parse_search(name: str) -> str:
     if name not in POLICIES:
-        raise SetupError(f"--search {name} is not in this release. Use one of: {', '.join(POLICIES)}.")
+        raise SetupError(f"--search {name} is unknown. Use one of: {', '.join(POLICIES)}.")
     return name
 
 
-def parse_llm(llm: str, api_base: str | None, price: str | None) -> str | None:
-    if llm in ("external", ""):
-        raise SetupError(f"--llm {llm!r} is not in this release. Use none or PROVIDER/MODEL.")
-    if llm != "none":
-        return llm
-    if api_base is not None or price is not None:
-        raise SetupError("--api-base and --price describe an LLM. Name it with --llm PROVIDER/MODEL.")
-    return None
+def parse_llm(llm: str, typed: set[str]) -> str | None:
+    """`typed` has the flags on the command line. Those from elsewhere may belong to an LLM that is turned off."""
+    if not llm:
+        raise SetupError("--llm is empty. Use none, external or PROVIDER/MODEL.")
+    strays = sorted(typed & {"api_base", "price", "judge_llm", "effort"})
+    if llm in ("none", EXTERNAL) and strays:
+        flag = strays[0].replace("_", "-")
+        raise SetupError(f"--{flag} describes an LLM. Name it with --llm PROVIDER/MODEL.")
+    return None if llm == "none" else llm
 
 
-def parse_price(text: str | None) -> tuple[float, float] | None:
+def choose_parallel(given: int | None, llm: str | None, candidates: int | None) -> int:
+    if given is not None:
+        return given
+    if llm in (None, EXTERNAL):
+        return 1
+    return _PARALLEL if candidates is None else max(1, min(_PARALLEL, candidates // _ROUNDS))
+
+
+def parse_price(text: str | None, flag: str = "--price") -> tuple[float, float] | None:
     if text is None:
         return None
-    refusal = SetupError(
-        f"--price {text} is not IN,OUT: two amounts in dollars per million tokens, like 3,15."
-    )
+    refusal = SetupError(f"{flag} {text} is not IN,OUT: two amounts in dollars per million tokens, like 3,15.")
     try:
         price_in, price_out = map(float, text.split(","))
     except ValueError:
@@ -51,3 +64,27 @@ def parse_price(text: str | None) -> tuple[float, float] | None:
     if not (0 <= price_in < math.inf and 0 <= price_out < math.inf):
         raise refusal
     return price_in, price_out
+
+
+def parse_region(region: str | None, start_from: Path | None, dtype: str | None) -> str | None:
+    region = region or (WHOLE_MODEL if start_from else None)
+    if region not in (None, WHOLE_MODEL) and not re.fullmatch(r"[^:]+:\w+", region or ""):
+        raise SetupError(f"--region {region} is not package.module:function, or {WHOLE_MODEL} for the whole model.")
+    if region == WHOLE_MODEL and dtype:
+        raise SetupError("--dtype cannot cast a model file that is itself the problem. Set the dtype in the file.")
+    return region
+
+
+def read_kernel(path: Path | None) -> str | None:
+    if path is None:
+        return None
+    if not path.is_file() or path.stat().st_size > _LARGEST_KERNEL:
+        raise SetupError(f"--start-from {path} is not a file of at most {_LARGEST_KERNEL:,} bytes.")
+    source = decode(path.read_bytes(), str(path))
+    try:
+        ast.parse(source)
+    except (SyntaxError, ValueError) as error:
+        raise SetupError(f"--start-from {path} is not valid Python: {error}") from None
+    if "ModelNew" not in source:
+        raise SetupError(f"{path} does not define ModelNew. Add that module, with a forward that calls your kernel.")
+    return source

@@ -14,10 +14,12 @@ from autokernel.cli.commands.bench_timer import timer
 from autokernel.cli.commands.check import check
 from autokernel.cli.commands.doctor import doctor
 from autokernel.cli.commands.export import export
+from autokernel.cli.commands.mcp import mcp
 from autokernel.cli.commands.memory import memory
 from autokernel.cli.commands.optimize import optimize, resume
 from autokernel.cli.commands.profile import profile
 from autokernel.cli.commands.status import status
+from autokernel.cli.commands.task import next_task, submit
 from autokernel.cli.commands.verify import verify
 
 app = typer.Typer(
@@ -27,14 +29,16 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's help takes longer to import than all the rest
     pretty_exceptions_enable=False,
 )
-
-
+task = typer.Typer(help="Be the coder and judge of a run with --llm external.", no_args_is_help=True, rich_markup_mode=None)
 bench = typer.Typer(help="Measure autokernel itself.", no_args_is_help=True, rich_markup_mode=None)
 
-for command in (optimize, resume, export, status, profile, check, verify, doctor, memory):
+for command in (optimize, resume, export, status, profile, check, verify, doctor, mcp, memory):
     app.command()(command)
 for command in (gpu, mutants, timer, search, slots):
     bench.command()(command)
+task.command("next")(next_task)
+task.command()(submit)
+app.add_typer(task, name="task")
 app.add_typer(bench, name="bench")
 
 

@@ -38,6 +38,12 @@ class Budgeted(Record):
     limits: Budget
 
 
+class Probed(Record):
+    """What it cost to find out, at the start of a run, that the key and the model work."""
+
+    dollars: float
+
+
 class Profiled(Record):
     """A later one means other hardware: it voids every measurement before it."""
 
@@ -91,6 +97,10 @@ class Replied(Step):
     role: Role
     prompt: str
     reply: Reply
+
+
+class Waited(Step):
+    """The time ran out while this request was open."""
 
 
 class Advised(Step):
@@ -164,11 +174,13 @@ class Finished(Record):
 Event = (
     Started
     | Budgeted
+    | Probed
     | Profiled
     | Proposed
     | Asked
     | Unanswered
     | Replied
+    | Waited
     | Advised
     | Generated
     | Revised

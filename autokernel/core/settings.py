@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+from autokernel.core.dialogue import Role
 from autokernel.core.evaluation import Backend
 from autokernel.core.profile import Placement
 from autokernel.core.record import Record
 
 EXTERNAL = "external"  # as `llm`: a coding agent or a person answers the prompts
+WHOLE_MODEL = "Model"  # as `region`: the model file is the problem
 
 
 class Settings(Record):
@@ -22,8 +24,9 @@ class Settings(Record):
     judge_llm: str | None = None  # also the planner. None: the same as `llm`
     api_base: str | None = None
     price: tuple[float, float] | None = None  # dollars per million tokens, in and out
+    judge_price: tuple[float, float] | None = None
     effort: str | None = None
-    parallel: int = 1  # LLM requests in flight
+    parallel: int = 1  # LLM candidates under way at once
     screen: bool = False  # whether the judge reads each LLM candidate before the harness does
     counters_after: int = 1  # correct ancestors that a candidate needs before the judge sees its counters
     playbooks: tuple[Path, ...] = ()  # the user's own folders
@@ -32,6 +35,9 @@ class Settings(Record):
     search: str = "map-elites"
     memory: bool = False  # whether winners and lessons are recalled and kept across sessions
     seed: int = 0
+
+    def llm_for(self, role: Role) -> str | None:
+        return self.llm if role == "coder" or self.llm in (None, EXTERNAL) else self.judge_llm or self.llm
 
     @property
     def backends(self) -> tuple[Backend, ...]:

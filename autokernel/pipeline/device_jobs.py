@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from autokernel import backends
-from autokernel.core.errors import SetupError
+from autokernel.core.errors import MachineError, SetupError
 from autokernel.core.evaluation import Backend
 from autokernel.core.profile import Hardware, ModelIdentity, Placement, Profile
 from autokernel.core.progress import Progress
@@ -25,12 +25,22 @@ class DeviceJobs:
     def __init__(self, executor: Executor, settings: Settings, preferred: Hardware | None = None) -> None:
         self.executor = executor
         self._model_path, self._placement = settings.model_path, settings.placement
+        self._target, self._region = settings.target, settings.region
         executor.aim(Aim(self._placement.device, settings.target, preferred))
         self._tools: Job | None = Job(
             "Looking for compilers", _require_tools, (settings.backends, settings.target)
         )
         if executor.ready:  # else the session starts first, so that a vain wait leaves something to resume
             self._look_for_tools()
+
+    def builds(self, backend: Backend) -> bool:
+        try:
+            self.executor.run(Job("Looking for compilers", _require_tools, ([backend], self._target)))
+        except MachineError:
+            raise
+        except SetupError:
+            return False
+        return True
 
     def identify(self) -> tuple[ModelIdentity, Hardware]:
         arguments = self._model_path, self._placement

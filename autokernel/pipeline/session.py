@@ -6,6 +6,7 @@ from pathlib import Path
 
 from autokernel.core.errors import SetupError
 from autokernel.core.events import Assembled, Event, Finished, Profiled, Raced, Started
+from autokernel.core.problem import Problem
 from autokernel.core.profile import Hotspot, Profile
 from autokernel.search.scheduler import Scheduler
 from autokernel.store.folder import SessionFolder
@@ -40,6 +41,9 @@ class Session:
         """The hotspot with its problem where the session is now."""
         problem = hotspot.problem.model_copy(update={"folder": self.folder.path / hotspot.problem.folder})
         return hotspot.model_copy(update={"problem": problem})
+
+    def problem(self, hotspot: str) -> Problem:
+        return self.located(self.ledger.fronts[hotspot].hotspot).problem
 
     def store_files(self, files: Mapping[str, str]) -> dict[str, str]:
         return {path: self.log.put(text) for path, text in files.items()}

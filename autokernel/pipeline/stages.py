@@ -1,20 +1,20 @@
 """The stages of a run. Each one looks at the session, and does only what is still to do."""
 
 import shutil
+from concurrent.futures import as_completed
 
-from autokernel.core.events import Assembled, Evaluated, Finished, Profiled, Raced
+from autokernel.core.events import Assembled, Evaluated, Finished, Probed, Profiled, Raced
 from autokernel.core.profile import Hotspot
 from autokernel.core.progress import Progress
 from autokernel.core.record import digest
 from autokernel.executor.interface import Executor
-from autokernel.llm.client import Client
 from autokernel.patch.edit import edited_source
 from autokernel.pipeline.assemble import Elite
 from autokernel.pipeline.device_jobs import DeviceJobs
 from autokernel.pipeline.identity import require_same_sources
-from autokernel.pipeline.searching import Search, evaluate
+from autokernel.pipeline.searching import Search
 from autokernel.pipeline.session import Session
-from autokernel.pipeline.setup import announce_profile
+from autokernel.pipeline.setup import Llms, announce_profile
 from autokernel.store.disk import DiskFullError, mentions_full_disk, require_room
 
 
@@ -38,13 +38,15 @@ def measure(session: Session, jobs: DeviceJobs) -> None:
         shutil.rmtree(older, ignore_errors=True)
 
 
-def carry_on(session: Session, jobs: DeviceJobs, client: Client | None, progress: Progress) -> None:
+def carry_on(session: Session, jobs: DeviceJobs, llms: Llms, progress: Progress) -> None:
     """Everything after the profile."""
     assert session.profile is not None
     announce_profile(session.profile, progress)
+    if llms.probe_dollars:
+        session.record(Probed(dollars=llms.probe_dollars))
     _verify_again(session, jobs.executor, progress)
     with progress.step("Searching"):
-        Search(session, jobs.executor, client, progress).run()
+        Search(session, jobs.executor, llms.clients, progress).run()
     reason = session.scheduler.why_over()
     progress.note(f"The search is over: {reason}.")
     require_same_sources(session)
@@ -57,29 +59,46 @@ def carry_on(session: Session, jobs: DeviceJobs, client: Client | None, progress
 
 
 def _verify_again(session: Session, executor: Executor, progress: Progress) -> None:
-    if candidates := session.ledger.unverified():
-        with progress.step(f"Checking and timing {len(candidates)} candidates on this hardware"):
-            for candidate in candidates:
-                evaluation = evaluate(session, executor, candidate.request.hotspot, candidate.draft.source)
-                session.record(Evaluated(number=candidate.request.number, evaluation=evaluation))
+    candidates = session.ledger.unverified()
+    if not candidates:
+        return
+    with progress.step(f"Checking and timing {len(candidates)} candidates on this hardware"):
+        submitted = {
+            executor.evaluate(session.problem(each.request.hotspot), session.log.get(each.draft.source)): each
+            for each in candidates
+        }
+        for future in as_completed(submitted):
+            evaluation = future.result()
+            if evaluation.rejected:
+                require_room(session.folder.path, evaluation.reason)
+            session.record(Evaluated(number=submitted[future].request.number, evaluation=evaluation))
 
 
-def _assemble(session: Session, jobs: DeviceJobs) -> None:
-    assert session.profile is not None
+def timed_elites(session: Session) -> dict[str, dict[int, Elite]]:
+    """By hotspot and number, the fastest first."""
     ledger = session.ledger
-    elites: dict[str, list[Elite]] = {}
-    numbers = set()
+    elites: dict[str, dict[int, Elite]] = {}
     for hotspot, front in ledger.fronts.items():
         for number, evaluation in front.archive.elites:
             if evaluation.timing:
                 source = session.log.get(ledger.candidates[number].draft.source)
-                elites.setdefault(hotspot, []).append(Elite(source, evaluation.timing))
-                numbers.add(number)
-    if not numbers or (session.assembled and session.assembled.elites == numbers):
-        return
+                elites.setdefault(hotspot, {})[number] = Elite(source, evaluation.timing)
+    return elites
+
+
+def assemble(session: Session, jobs: DeviceJobs, elites: dict[str, dict[int, Elite]]) -> dict[str, str]:
+    assert session.profile is not None
     hotspots = tuple(map(session.located, session.profile.hotspots))
     profile = session.profile.model_copy(update={"hotspots": hotspots})
-    files = jobs.assemble(profile, elites)
+    return jobs.assemble(profile, {hotspot: list(found.values()) for hotspot, found in elites.items()})
+
+
+def _assemble(session: Session, jobs: DeviceJobs) -> None:
+    elites = timed_elites(session)
+    numbers = {number for found in elites.values() for number in found}
+    if not numbers or (session.assembled and session.assembled.elites == numbers):
+        return
+    files = assemble(session, jobs, elites)
     require_room(session.folder.path)
     session.record(Assembled(elites=frozenset(numbers), kernel_files=session.store_files(files)))
 

@@ -73,6 +73,8 @@ class Ledger:
                 self.out_of_dollars = False
                 for front in self.fronts.values():
                     front.reopen()
+            case events.Probed():
+                self.spent.dollars += event.dollars
             case events.Counted():
                 self.counters[event.hotspot, event.source] = event.counters
                 for ground in self.fronts[event.hotspot].grounds.values():

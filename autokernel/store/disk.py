@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-from autokernel.core.errors import SetupError
+from autokernel.core.errors import MachineError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SIGNS = (*map(os.strerror, _NO_ROOM), "File size limit exceeded", "disk is full")
@@ -15,7 +15,7 @@ _MEBIBYTE = 1 << 20
 _SUSPECTED_MEBIBYTES = 64  # a compiler that fails for want of room frees what it had written
 
 
-class DiskFullError(SetupError):
+class DiskFullError(MachineError):
     pass
 
 

@@ -59,12 +59,21 @@ class SessionFolder:
         return self.path / "session.problems"
 
     @property
+    def tasks_path(self) -> Path:
+        return self.path / "session.tasks"
+
+    @property
+    def output_path(self) -> Path:
+        """What a run prints, if it was started in the background."""
+        return self.path / "session.output"
+
+    @property
     def _lock_path(self) -> Path:
         return self.path / "session.lock"
 
-    def command(self, name: str) -> str:
+    def command(self, *words: str) -> str:
         """A command on this session, to paste into a shell."""
-        return shlex.join(["autokernel", name, str(self.path)])
+        return shlex.join(["autokernel", *words, str(self.path)])
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -29,7 +29,8 @@ class Log:
         with self._told():
             # Readers ask for write access too, to roll back what a killed writer left half done.
             mode = "rwc" if create else "rw"
-            self._db = sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", uri=True, timeout=30)
+            uri = f"{path.absolute().as_uri()}?mode={mode}"
+            self._db = sqlite3.connect(uri, uri=True, timeout=30, check_same_thread=False)
             (self._format,) = self._db.execute("PRAGMA user_version").fetchone()
             if self._format > FORMAT:
                 raise SetupError(

@@ -1,0 +1,141 @@
+"""The tools that `autokernel mcp` serves."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+
+from autokernel.core.errors import SetupError
+from autokernel.core.settings import EXTERNAL
+from autokernel.pipeline import export as exporting
+from autokernel.pipeline import status as reporting
+from autokernel.pipeline import tasks
+from autokernel.store.folder import SessionFolder
+
+_POLL_S = 0.2
+_SHOWN_LINES = 8
+
+server = MCPServer(
+    "autokernel",
+    instructions="Makes a PyTorch model faster, with you as the coder and the judge of its kernels. Call optimize, "
+    "then next_task and submit in turn until next_task's state is finished, then export. Every kernel is checked "
+    "and timed by autokernel's harness.",
+)
+_runs: dict[Path, subprocess.Popen[bytes]] = {}
+
+
+@server.tool()
+def optimize(
+    model: str,
+    session: str | None = None,
+    minutes: float | None = None,
+    candidates: int | None = None,
+    backend: str | None = None,
+    region: str | None = None,
+    start_from: str | None = None,
+) -> dict[str, str]:
+    """Start a run on a file that defines Model and get_inputs(). Returns the session's folder."""
+    with _told():
+        folder = SessionFolder.make(_path(session), Path(model))
+    flags = _flags(
+        session=folder.path,
+        llm=EXTERNAL,
+        minutes=minutes,
+        candidates=candidates,
+        backend=backend,
+        region=region,
+        start_from=start_from,
+    )
+    return _start(folder, "optimize", *flags, "--", model)
+
+
+@server.tool()
+def resume(session: str | None = None, minutes: float | None = None, candidates: int | None = None) -> dict[str, str]:
+    """Go on with a session, by default the latest. The budgets are added."""
+    with _told():
+        folder = SessionFolder.find(_path(session))
+    return _start(folder, "resume", *_flags(minutes=minutes, candidates=candidates), str(folder.path))
+
+
+@server.tool()
+def next_task(session: str | None = None, wait_s: float = 45, known: list[str] | None = None) -> tasks.Next:
+    """The next prompt to answer. While the state is waiting, ask again. `known`: system_ids that you have read."""
+    with _told(session):
+        found = tasks.next_task(_path(session), wait_s, frozenset(known or ()))
+        if found.state == "stopped":
+            _raise_if_failed(SessionFolder.find(_path(session)))
+        return found
+
+
+@server.tool()
+def submit(task_id: str, reply: str, session: str | None = None) -> str:
+    """Answer a task with the whole reply that its prompt asks for."""
+    with _told(session):
+        return tasks.submit(_path(session), task_id, reply)
+
+
+@server.tool()
+def status(session: str | None = None) -> dict[str, Any]:
+    """What the session has spent and found."""
+    from autokernel.cli.views.status import status_json
+
+    with _told(session):
+        return status_json(reporting.status(_path(session)))
+
+
+@server.tool()
+def export(patch: str, session: str | None = None) -> dict[str, str | None]:
+    """Write the result to the file `patch`, for git apply, if it beat torch.compile."""
+    with _told(session):
+        done = exporting.export(_path(session), patch=Path(patch), into=None)
+    return {"written": done.written and str(done.written), "outcome": done.outcome, "next": done.next_step}
+
+
+def _path(session: str | None) -> Path | None:
+    return Path(session) if session else None
+
+
+def _flags(**values: object) -> list[str]:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
+
+
+def _start(folder: SessionFolder, *arguments: str) -> dict[str, str]:
+    """The run outlives this server, and ends with its budgets."""
+    if folder.has_writer():
+        raise ToolError(f"The session {folder.path} is running already.")
+    with folder.output_path.open("wb") as output:
+        run = _runs[folder.path] = subprocess.Popen(
+            [sys.executable, "-m", "autokernel", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    while run.poll() is None and b"Budget:" not in folder.output_path.read_bytes():
+        time.sleep(_POLL_S)
+    _raise_if_failed(folder)
+    return {"session": str(folder.path), "output": folder.output_path.read_text(errors="replace")}
+
+
+def _raise_if_failed(folder: SessionFolder) -> None:
+    run = _runs.get(folder.path)
+    if run and not folder.has_writer() and run.wait():
+        lines = folder.output_path.read_text(errors="replace").splitlines()
+        raise ToolError("\n".join(lines[-_SHOWN_LINES:]))
+
+
+@contextmanager
+def _told(session: str | None = None) -> Iterator[None]:
+    """The SDK hides any other exception's text. A run that fails on its model file leaves no session."""
+    try:
+        yield
+    except (SetupError, OSError) as error:
+        if session:
+            _raise_if_failed(SessionFolder(Path(session).resolve()))
+        raise ToolError(str(error)) from error
