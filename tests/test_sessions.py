@@ -22,7 +22,7 @@ from autokernel.core.profile import ModelIdentity
 from autokernel.core.race import ModelVerdict
 from autokernel.core.record import digest
 from autokernel.executor import local
-from autokernel.pipeline import device_jobs, searching, work
+from autokernel.pipeline import device_jobs, metering, work
 from autokernel.store import disk
 from autokernel.store.folder import SessionFolder
 from autokernel.store.log import Log
@@ -102,7 +102,8 @@ def world(tmp_path, monkeypatch):
         monkeypatch.setattr(device_jobs, name, getattr(world, name))
     monkeypatch.setattr(local, "Slot", lambda aim, environment: world)
     monkeypatch.setattr(work, "BuiltinCoder", lambda: world)
-    monkeypatch.setattr(searching, "LLM_PAUSES_S", (0, 0))
+    monkeypatch.setattr(metering, "BACK_OFF", lambda state: 0)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     return world
 
 
@@ -332,9 +333,12 @@ def test_a_failing_llm_stops_the_run_resumably(world, server, code, words):
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--backend", "cuda"],
-        ["--device", "cuda"],
-        ["--search", "mcts"],
+        ["--backend", "fortran"],
+        ["--backend", "cpp", "--device", "cuda"],
+        ["--region", "no.function"],
+        ["--start-from", "missing.py"],
+        ["--effort", "high"],
+        ["--search", "annealing"],
         ["--minutes", "nan"],
         ["--candidates", "0"],
         ["--price", "3", "--llm", "openai/x"],

@@ -35,7 +35,7 @@ def parse_search(name: str) -> str:
 
 
 def parse_llm(llm: str, typed: set[str]) -> str | None:
-    """`typed` has the flags on the command line. Those from elsewhere may belong to an LLM that is turned off."""
+    """`typed` has the flags on the command line. Others may describe an LLM that is turned off."""
     if not llm:
         raise SetupError("--llm is empty. Use none, external or PROVIDER/MODEL.")
     strays = sorted(typed & {"api_base", "price", "judge_llm", "effort"})
@@ -56,7 +56,9 @@ def choose_parallel(given: int | None, llm: str | None, candidates: int | None) 
 def parse_price(text: str | None, flag: str = "--price") -> tuple[float, float] | None:
     if text is None:
         return None
-    refusal = SetupError(f"{flag} {text} is not IN,OUT: two amounts in dollars per million tokens, like 3,15.")
+    refusal = SetupError(
+        f"{flag} {text} is not IN,OUT: two amounts in dollars per million tokens, like 3,15."
+    )
     try:
         price_in, price_out = map(float, text.split(","))
     except ValueError:
@@ -69,9 +71,13 @@ def parse_price(text: str | None, flag: str = "--price") -> tuple[float, float] 
 def parse_region(region: str | None, start_from: Path | None, dtype: str | None) -> str | None:
     region = region or (WHOLE_MODEL if start_from else None)
     if region not in (None, WHOLE_MODEL) and not re.fullmatch(r"[^:]+:\w+", region or ""):
-        raise SetupError(f"--region {region} is not package.module:function, or {WHOLE_MODEL} for the whole model.")
+        raise SetupError(
+            f"--region {region} is not package.module:function, or {WHOLE_MODEL} for the whole model."
+        )
     if region == WHOLE_MODEL and dtype:
-        raise SetupError("--dtype cannot cast a model file that is itself the problem. Set the dtype in the file.")
+        raise SetupError(
+            "--dtype cannot cast a model file that is itself the problem. Set the dtype in the file."
+        )
     return region
 
 
@@ -86,5 +92,7 @@ def read_kernel(path: Path | None) -> str | None:
     except (SyntaxError, ValueError) as error:
         raise SetupError(f"--start-from {path} is not valid Python: {error}") from None
     if "ModelNew" not in source:
-        raise SetupError(f"{path} does not define ModelNew. Add that module, with a forward that calls your kernel.")
+        raise SetupError(
+            f"{path} does not define ModelNew. Add that module, with a forward that calls your kernel."
+        )
     return source

@@ -29,7 +29,9 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's help takes longer to import than all the rest
     pretty_exceptions_enable=False,
 )
-task = typer.Typer(help="Be the coder and judge of a run with --llm external.", no_args_is_help=True, rich_markup_mode=None)
+task = typer.Typer(
+    help="Be the coder and judge of a run with --llm external.", no_args_is_help=True, rich_markup_mode=None
+)
 bench = typer.Typer(help="Measure autokernel itself.", no_args_is_help=True, rich_markup_mode=None)
 
 for command in (optimize, resume, export, status, profile, check, verify, doctor, mcp, memory):

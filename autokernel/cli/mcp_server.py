@@ -1,5 +1,6 @@
 """The tools that `autokernel mcp` serves."""
 
+import json
 import subprocess
 import sys
 import time
@@ -13,19 +14,18 @@ from mcp.server.mcpserver.exceptions import ToolError
 
 from autokernel.core.errors import SetupError
 from autokernel.core.settings import EXTERNAL
-from autokernel.pipeline import export as exporting
-from autokernel.pipeline import status as reporting
 from autokernel.pipeline import tasks
 from autokernel.store.folder import SessionFolder
 
+_AUTOKERNEL = (sys.executable, "-m", "autokernel")
 _POLL_S = 0.2
 _SHOWN_LINES = 8
 
 server = MCPServer(
     "autokernel",
-    instructions="Makes a PyTorch model faster, with you as the coder and the judge of its kernels. Call optimize, "
-    "then next_task and submit in turn until next_task's state is finished, then export. Every kernel is checked "
-    "and timed by autokernel's harness.",
+    instructions="Makes a PyTorch model faster, with you as the coder and the judge of its kernels. "
+    "Call optimize, then next_task and submit in turn until next_task's state is finished, then export. "
+    "Every kernel is checked and timed by autokernel's harness.",
 )
 _runs: dict[Path, subprocess.Popen[bytes]] = {}
 
@@ -56,7 +56,9 @@ def optimize(
 
 
 @server.tool()
-def resume(session: str | None = None, minutes: float | None = None, candidates: int | None = None) -> dict[str, str]:
+def resume(
+    session: str | None = None, minutes: float | None = None, candidates: int | None = None
+) -> dict[str, str]:
     """Go on with a session, by default the latest. The budgets are added."""
     with _told():
         folder = SessionFolder.find(_path(session))
@@ -65,7 +67,7 @@ def resume(session: str | None = None, minutes: float | None = None, candidates:
 
 @server.tool()
 def next_task(session: str | None = None, wait_s: float = 45, known: list[str] | None = None) -> tasks.Next:
-    """The next prompt to answer. While the state is waiting, ask again. `known`: system_ids that you have read."""
+    """The next prompt to answer. If the state is waiting, ask again. `known`: system_ids you have read."""
     with _told(session):
         found = tasks.next_task(_path(session), wait_s, frozenset(known or ()))
         if found.state == "stopped":
@@ -83,18 +85,21 @@ def submit(task_id: str, reply: str, session: str | None = None) -> str:
 @server.tool()
 def status(session: str | None = None) -> dict[str, Any]:
     """What the session has spent and found."""
-    from autokernel.cli.views.status import status_json
-
-    with _told(session):
-        return status_json(reporting.status(_path(session)))
+    return _report("status", session)
 
 
 @server.tool()
-def export(patch: str, session: str | None = None) -> dict[str, str | None]:
+def export(patch: str, session: str | None = None) -> dict[str, Any]:
     """Write the result to the file `patch`, for git apply, if it beat torch.compile."""
-    with _told(session):
-        done = exporting.export(_path(session), patch=Path(patch), into=None)
-    return {"written": done.written and str(done.written), "outcome": done.outcome, "next": done.next_step}
+    return _report("export", session, *_flags(patch=patch))
+
+
+def _report(command: str, session: str | None, *flags: str) -> dict[str, Any]:
+    arguments = [*_AUTOKERNEL, command, "--json", *flags, "--", *filter(None, [session])]
+    done = subprocess.run(arguments, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if not done.stdout:
+        raise ToolError(done.stderr)
+    return json.loads(done.stdout)
 
 
 def _path(session: str | None) -> Path | None:
@@ -111,7 +116,7 @@ def _start(folder: SessionFolder, *arguments: str) -> dict[str, str]:
         raise ToolError(f"The session {folder.path} is running already.")
     with folder.output_path.open("wb") as output:
         run = _runs[folder.path] = subprocess.Popen(
-            [sys.executable, "-m", "autokernel", *arguments],
+            [*_AUTOKERNEL, *arguments],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -38,5 +38,7 @@ def _read(path: Path, names: list[str]) -> dict[str, Any]:
             raise SetupError(f"{path}: {key} is not a setting. Use {', '.join(closest)}.")
         # As text, each value meets the same checks as its flag.
         words = [str(each) for each in (value if isinstance(value, list) else [value])]
-        defaults[name] = [str(path.parent / word) for word in words] if name == "playbooks" else ",".join(words)
+        defaults[name] = (
+            [str(path.parent / word) for word in words] if name == "playbooks" else ",".join(words)
+        )
     return defaults

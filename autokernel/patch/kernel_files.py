@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from autokernel.core.graph import Occurrence
-from autokernel.core.profile import Profile
+from autokernel.core.profile import Hotspot, Profile
 from autokernel.patch.plan import graph_module
 
 
@@ -28,13 +28,13 @@ def kernel_files(profile: Profile, selection: Selection) -> dict[str, str]:
     kernels: dict[Occurrence, str] = {}
     taken: set[tuple[str, str]] = set()
     for hotspot in sorted(chosen, key=lambda hotspot: -len(hotspot.occurrences[0].members)):
-        module = f"{hotspot.name}_{hotspot.id}"
+        module = _module(hotspot)
         for occurrence in hotspot.occurrences:
             members = {(occurrence.graph, member) for member in occurrence.members}
             if taken.isdisjoint(members):
                 taken |= members
                 kernels[occurrence] = module
-                files[f"kernels/{module}.py"] = _relocated(selection.sources[hotspot.id])
+                files[kernel_path(hotspot)] = _relocated(selection.sources[hotspot.id])
     for graph in profile.graphs:
         if own := {
             occurrence: module
@@ -44,6 +44,14 @@ def kernel_files(profile: Profile, selection: Selection) -> dict[str, str]:
             files[f"graph_{graph.fingerprint}.py"] = graph_module(graph, own, selection.inductor)
             files["kernels/__init__.py"] = ""
     return files
+
+
+def kernel_path(hotspot: Hotspot) -> str:
+    return f"kernels/{_module(hotspot)}.py"
+
+
+def _module(hotspot: Hotspot) -> str:
+    return f"{hotspot.name}_{hotspot.id}"
 
 
 def stands_alone(source: str) -> bool:

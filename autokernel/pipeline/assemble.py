@@ -25,6 +25,7 @@ _INDUCTOR_PIECES = 60  # uncovered regions; each may cost a compilation, here an
 class Elite(NamedTuple):
     source: str
     timing: Timing
+    pinned: bool = False  # the user chose it
 
 
 class _Change(NamedTuple):
@@ -42,11 +43,14 @@ def assemble(
     }
     usable = {name: found for name, found in usable.items() if found}
     hotspots = [hotspot for hotspot in profile.hotspots if hotspot.id in usable]
+    pinned = {name for name, found in usable.items() if found[0].pinned}
     with progress.step("Assembling the winners"), Trials(model_path, profile) as trials:
-        first = [hotspot for hotspot in hotspots if hotspot.grain == "fine"] or hotspots
+        first = [
+            hotspot for hotspot in hotspots if hotspot.grain == "fine" or hotspot.id in pinned
+        ] or hotspots
         selection = _correct_subset(trials, profile, [(h, usable[h.id][0].source) for h in first], progress)
         deadline = time.monotonic() + _TRIALS_S
-        changed: set[str] = set()
+        changed = set(pinned)
         for change in _changes(profile, usable):
             if time.monotonic() > deadline:
                 break

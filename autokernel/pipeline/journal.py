@@ -3,8 +3,9 @@
 import math
 import threading
 import time
+from typing import cast
 
-from autokernel.core.events import Step
+from autokernel.core.events import Event, Step
 from autokernel.pipeline.session import Session
 
 
@@ -18,7 +19,8 @@ class Journal:
     def record(self, step: Step, work_s: float = 0.0) -> None:
         with self.lock:
             now = time.monotonic()
-            self._session.record(step.model_copy(update={"seconds": now - self._clock, "work_s": work_s}))
+            timed = step.model_copy(update={"seconds": now - self._clock, "work_s": work_s})
+            self._session.record(cast(Event, timed))
             self._clock = now
             self.lock.notify_all()
 

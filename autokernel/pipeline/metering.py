@@ -62,8 +62,8 @@ class Meter:
                 self._give_up(asked, "the run ended during the call", asked.most_dollars)
                 if asked.most_dollars:
                     self._progress.note(
-                        f"A call was in flight when the last run ended. It counts as ${asked.most_dollars:.4f}, "
-                        "the most that it could cost."
+                        f"A call was in flight when the last run ended. It counts as "
+                        f"${asked.most_dollars:.4f}, the most that it could cost."
                     )
 
     def asker(self, work: OpenRequest) -> Ask:
@@ -89,9 +89,8 @@ class Meter:
         try:
             return retrying(self._attempt, work, prompt)
         except LlmError as error:
-            raise SetupError(
-                f"The LLM keeps failing. {error}\nOnce it is back, run: {self._session.folder.command('resume')}"
-            ) from error
+            resume = self._session.folder.command("resume")
+            raise SetupError(f"The LLM keeps failing. {error}\nOnce it is back, run: {resume}") from error
 
     def _attempt(self, work: OpenRequest, prompt: Prompt) -> Reply:
         client = self._clients[prompt.role]
@@ -117,7 +116,9 @@ class Meter:
                 left = max(0.0, limit - ledger.spent.dollars)
                 if shorter := client.affordable(prompt, left):
                     return shorter
-                raise OverBudgetError(f"the next call may cost ${most:.4f}, and ${left:.4f} of --dollars is left")
+                raise OverBudgetError(
+                    f"the next call may cost ${most:.4f}, and ${left:.4f} of --dollars is left"
+                )
             self._journal.lock.wait()
         raise StoppedError
 
@@ -129,7 +130,9 @@ class Meter:
                 raise StoppedError
             # A task of the last run stands as it was, since someone may be working on it.
             asked = work.asked[0] if work.asked else self._announce(work, prompt, 0.0)
-        self._progress.note(f"Task {name} waits for the {asked.role}: {self._session.folder.command('task', 'next')}")
+        self._progress.note(
+            f"Task {name} waits for the {asked.role}: {self._session.folder.command('task', 'next')}"
+        )
         while not path.exists():
             if self._stopped.wait(_POLL_S):
                 raise StoppedError

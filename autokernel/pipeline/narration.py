@@ -25,7 +25,9 @@ class Narrator:
 
     def counted(self, counters: Counters) -> None:
         if counters.unavailable:
-            self._once(f"{counters.unavailable}\nThe judge goes on with the roofline and the compiler's report.")
+            self._once(
+                f"{counters.unavailable}\nThe judge goes on with the roofline and the compiler's report."
+            )
 
     def _once(self, text: str) -> None:
         if text not in self._warned:

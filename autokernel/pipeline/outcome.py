@@ -17,6 +17,8 @@ def outcome(session: Session) -> str:
         return "No set of the kernels found could be assembled into a faster model."
     if any(front.correct for front in fronts):
         return "The correct kernels are untimed, since Triton ran in its interpreter. They get no patch."
+    if any(each.evaluation and not each.evaluation.ran for each in session.ledger.candidates.values()):
+        return "The CUDA kernels were compiled, but not run. On that GPU, resume checks and times them."
     if not fronts:
         return "The model has no region that a kernel could replace."
     return "No correct kernel was found."

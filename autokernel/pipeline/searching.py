@@ -149,9 +149,9 @@ class Search:
         if draft.fault is not None:
             return self._judged(request, Evaluation(stage="smoke", reason=draft.fault), 0.0)
         # A repeated source keeps its verdict: timing it again would only reward luck.
-        for twin in self._ledger.fronts[request.hotspot].candidates:
-            if twin.draft.source == draft.source and twin.evaluation:
-                return self._judged(request, twin.evaluation, 0.0)
+        twin = self._ledger.fronts[request.hotspot].by_source.get(draft.source)
+        if twin and twin.evaluation:
+            return self._judged(request, twin.evaluation, 0.0)
 
         def finish(evaluation: Evaluation, work_s: float) -> None:
             if evaluation.rejected:
@@ -188,7 +188,9 @@ class Search:
             except MachineError:
                 raise
             except SetupError as error:  # the region's own reference does not run
-                return self._keep(Outcome(Declined(number=request.number, cause="failed", reason=str(error))), work_s)
+                return self._keep(
+                    Outcome(Declined(number=request.number, cause="failed", reason=str(error))), work_s
+                )
             use(result, work_s)
 
         started = time.monotonic()

@@ -18,7 +18,10 @@ from autokernel.llm.client import connect
 from autokernel.pipeline.device_jobs import DeviceJobs
 from autokernel.pipeline.metering import Clients
 
-_SIGNS: dict[Backend, str] = {"triton": r"(?m)^\s*(import|from)\s+triton\b", "cuda": r"__global__|\bcuda_source"}
+_SIGNS: dict[Backend, str] = {
+    "triton": r"(?m)^\s*(import|from)\s+triton\b",
+    "cuda": r"__global__|\bcuda_source",
+}
 
 
 class Llms(NamedTuple):
@@ -82,9 +85,13 @@ def announce(settings: Settings, limits: Budget, executor: Executor, progress: P
         f"Back end: {' and '.join(settings.backends)}. Search: {settings.search}."
     )
     if device == "cpu" and "triton" in settings.backends:
-        progress.note("Triton runs in its interpreter here: kernels are checked but untimed, and get no patch.")
+        progress.note(
+            "Triton runs in its interpreter here: kernels are checked but untimed, and get no patch."
+        )
     if device == "cpu" and "cuda" in settings.backends:
-        progress.note("CUDA kernels are compiled here but not run. On that GPU, resume checks and times them.")
+        progress.note(
+            "CUDA kernels are compiled here but not run. On that GPU, resume checks and times them."
+        )
     progress.note(_tell_pair(settings))
     amounts = [f"{amount:g} {name}" for name, amount in limits if amount is not None]
     if limits.minutes is None:
@@ -110,7 +117,7 @@ def _tell_pair(settings: Settings) -> str:
     if settings.llm is None:
         return "Coder and judge: built-in, no key needed. For an LLM pair, add --llm PROVIDER/MODEL."
     if settings.llm == EXTERNAL:
-        return "Coder and judge: external. While this runs, answer its prompts with autokernel task next and submit."
+        return "Coder and judge: external. Answer the prompts with autokernel task next and task submit."
     judge = settings.llm_for("judge")
     pair = f"Coder and judge: {judge}" if judge == settings.llm else f"Coder: {settings.llm}. Judge: {judge}"
     return f"{pair}. With --llm none, the free built-in pair runs alone."

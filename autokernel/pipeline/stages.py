@@ -1,6 +1,7 @@
 """The stages of a run. Each one looks at the session, and does only what is still to do."""
 
 import shutil
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import as_completed
 
 from autokernel.core.events import Assembled, Evaluated, Finished, Probed, Profiled, Raced
@@ -12,9 +13,12 @@ from autokernel.patch.edit import edited_source
 from autokernel.pipeline.assemble import Elite
 from autokernel.pipeline.device_jobs import DeviceJobs
 from autokernel.pipeline.identity import require_same_sources
+from autokernel.pipeline.memory import recall, remember
 from autokernel.pipeline.searching import Search
 from autokernel.pipeline.session import Session
 from autokernel.pipeline.setup import Llms, announce_profile
+from autokernel.search.candidate import Candidate
+from autokernel.search.choice import timed_elites
 from autokernel.store.disk import DiskFullError, mentions_full_disk, require_room
 
 
@@ -45,8 +49,14 @@ def carry_on(session: Session, jobs: DeviceJobs, llms: Llms, progress: Progress)
     if llms.probe_dollars:
         session.record(Probed(dollars=llms.probe_dollars))
     _verify_again(session, jobs.executor, progress)
-    with progress.step("Searching"):
-        Search(session, jobs.executor, llms.clients, progress).run()
+    if session.settings.memory:
+        recall(session, progress)
+    try:
+        with progress.step("Searching"):
+            Search(session, jobs.executor, llms.clients, progress).run()
+    finally:
+        if session.settings.memory:  # after Ctrl-C too: the winners are paid for
+            remember(session, progress)
     reason = session.scheduler.why_over()
     progress.note(f"The search is over: {reason}.")
     require_same_sources(session)
@@ -63,39 +73,41 @@ def _verify_again(session: Session, executor: Executor, progress: Progress) -> N
     if not candidates:
         return
     with progress.step(f"Checking and timing {len(candidates)} candidates on this hardware"):
-        submitted = {
-            executor.evaluate(session.problem(each.request.hotspot), session.log.get(each.draft.source)): each
-            for each in candidates
-        }
-        for future in as_completed(submitted):
-            evaluation = future.result()
-            if evaluation.rejected:
-                require_room(session.folder.path, evaluation.reason)
-            session.record(Evaluated(number=submitted[future].request.number, evaluation=evaluation))
+        while candidates:
+            batch, candidates = candidates[: executor.slots], candidates[executor.slots :]
+            submitted = {
+                executor.evaluate(session.problem(c.request.hotspot), session.log.get(c.draft.source)): c
+                for c in batch
+            }
+            for future in as_completed(submitted):
+                evaluation = future.result()
+                if evaluation.rejected:
+                    require_room(session.folder.path, evaluation.reason)
+                session.record(Evaluated(number=submitted[future].number, evaluation=evaluation))
 
 
-def timed_elites(session: Session) -> dict[str, dict[int, Elite]]:
-    """By hotspot and number, the fastest first."""
-    ledger = session.ledger
-    elites: dict[str, dict[int, Elite]] = {}
-    for hotspot, front in ledger.fronts.items():
-        for number, evaluation in front.archive.elites:
-            if evaluation.timing:
-                source = session.log.get(ledger.candidates[number].draft.source)
-                elites.setdefault(hotspot, {})[number] = Elite(source, evaluation.timing)
-    return elites
+def assemble(
+    session: Session,
+    jobs: DeviceJobs,
+    elites: Mapping[str, Sequence[Candidate]],
+    pinned: Collection[int] = (),
+) -> dict[str, str]:
+    """The kernel files of the best set that has the `pinned` candidates."""
 
+    def offered(candidate: Candidate) -> Elite:
+        assert candidate.evaluation and candidate.evaluation.timing
+        source = session.log.get(candidate.draft.source)
+        return Elite(source, candidate.evaluation.timing, candidate.number in pinned)
 
-def assemble(session: Session, jobs: DeviceJobs, elites: dict[str, dict[int, Elite]]) -> dict[str, str]:
     assert session.profile is not None
     hotspots = tuple(map(session.located, session.profile.hotspots))
     profile = session.profile.model_copy(update={"hotspots": hotspots})
-    return jobs.assemble(profile, {hotspot: list(found.values()) for hotspot, found in elites.items()})
+    return jobs.assemble(profile, {hotspot: list(map(offered, found)) for hotspot, found in elites.items()})
 
 
 def _assemble(session: Session, jobs: DeviceJobs) -> None:
-    elites = timed_elites(session)
-    numbers = {number for found in elites.values() for number in found}
+    elites = timed_elites(session.ledger)
+    numbers = {elite.number for found in elites.values() for elite in found}
     if not numbers or (session.assembled and session.assembled.elites == numbers):
         return
     files = assemble(session, jobs, elites)

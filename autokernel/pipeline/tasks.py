@@ -49,7 +49,7 @@ def reply_path(folder: SessionFolder, task: str) -> Path:
 
 
 def next_task(path: Path | None, wait_s: float, known: frozenset[str] = frozenset()) -> Next:
-    """A task that no one has taken, or else the oldest. `known` holds the ids of system prompts to leave out."""
+    """A task that no one has taken, or else the oldest. It leaves out a system prompt with a `known` id."""
     if not 0 <= wait_s < math.inf:
         raise SetupError(f"--wait must be a finite number of seconds, zero or more, not {wait_s}.")
     start = time.monotonic()

@@ -29,18 +29,27 @@ def optimize(
     llm: Annotated[
         str, _setting("LLM", "none|external|PROVIDER/MODEL", "Coder and judge. none: the built-in pair.")
     ] = "none",
-    judge_llm: Annotated[str | None, _setting("JUDGE_LLM", "PROVIDER/MODEL", "Another model as judge.")] = None,
+    judge_llm: Annotated[
+        str | None, _setting("JUDGE_LLM", "PROVIDER/MODEL", "Another model as judge.")
+    ] = None,
     api_base: Annotated[str | None, _setting("API_BASE", "URL", "The LLM server's address.")] = None,
     price: Annotated[str | None, _setting("PRICE", "IN,OUT", "The LLM's dollars per million tokens.")] = None,
     judge_price: Annotated[str | None, _setting("JUDGE_PRICE", "IN,OUT", "The same for --judge-llm.")] = None,
-    effort: Annotated[str | None, _setting("EFFORT", "low|medium|high", "The LLM's reasoning effort.")] = None,
-    parallel: Annotated[
-        int | None, _setting("PARALLEL", "N", "LLM candidates under way at once. Default: up to 4.", min=1, max=256)
+    effort: Annotated[
+        str | None, _setting("EFFORT", "low|medium|high", "The LLM's reasoning effort.")
     ] = None,
-    screen: Annotated[bool, _setting("SCREEN", None, "The judge reads each LLM candidate before it runs.")] = False,
+    parallel: Annotated[
+        int | None,
+        _setting("PARALLEL", "N", "LLM candidates under way at once. Default: up to 4.", min=1, max=256),
+    ] = None,
+    screen: Annotated[
+        bool, _setting("SCREEN", None, "The judge reads each LLM candidate before it runs.")
+    ] = False,
     playbooks: Annotated[list[Path] | None, _setting("PLAYBOOKS", "FOLDER", "Playbooks of your own.")] = None,
     device: Annotated[str, _setting("DEVICE", "auto|cpu|cuda", "Where the model runs.")] = "auto",
-    dtype: Annotated[str | None, _setting("DTYPE", "fp32|fp16|bf16", "Cast the model and its inputs.")] = None,
+    dtype: Annotated[
+        str | None, _setting("DTYPE", "fp32|fp16|bf16", "Cast the model and its inputs.")
+    ] = None,
     backend: Annotated[str, _setting("BACKEND", "auto|triton|cuda|cpp", "The kernels' language.")] = "auto",
     target: Annotated[str | None, _setting("TARGET", "sm_90", "The GPU to compile for, without one.")] = None,
     region: Annotated[
@@ -50,7 +59,9 @@ def optimize(
         Path | None, typer.Option(metavar="KERNEL.py", help="Improve this kernel for Model, or for --region.")
     ] = None,
     search: Annotated[str, _setting("SEARCH", "refine|map-elites|mcts|bandit", "The policy.")] = "map-elites",
-    memory: Annotated[bool, _setting("MEMORY", None, "Start from earlier sessions' winners, and keep these.")] = True,
+    memory: Annotated[
+        bool, _setting("MEMORY", None, "Start from earlier sessions' winners, and keep these.")
+    ] = True,
     minutes: Annotated[float | None, _setting("MINUTES", "M", "Minutes of search.")] = None,
     dollars: Annotated[float | None, _setting("DOLLARS", "D", "A ceiling on what LLM calls cost.")] = None,
     candidates: Annotated[int | None, _setting("CANDIDATES", "N", "Candidates to try.")] = None,
@@ -58,7 +69,9 @@ def optimize(
     ray: RayAddress = None,
     config: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Read this, not autokernel.toml.", is_eager=True, callback=_load_settings),
+        typer.Option(
+            metavar="FILE", help="Read this, not autokernel.toml.", is_eager=True, callback=_load_settings
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:

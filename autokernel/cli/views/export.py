@@ -19,4 +19,5 @@ def show(exported: "Export", as_json: bool) -> None:
         return say(console, f"Nothing to export. {exported.outcome}")
     say(console, exported.outcome)
     say(console, f"Wrote {exported.written}")
-    say(console, f"Next: {exported.next_step}")
+    if exported.next_step:
+        say(console, f"Next: {exported.next_step}")
