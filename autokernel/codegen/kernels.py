@@ -176,11 +176,13 @@ class Attention:
     result: Expr  # the hole in `body`
     address: Expr
     body: Expr
+    visible: Expr | None = None  # visible(batch, row), set last of all: keys from there on have no weight
 
     @property
     def nests(self) -> list[Nest]:
         place = self.batch, self.row
-        return [(self.body, ((*place, self.column),)), (self.score, ((*place, self.key),))]
+        nests: list[Nest] = [(self.body, ((*place, self.column),)), (self.score, ((*place, self.key),))]
+        return [*nests, (self.visible, (place,))] if self.visible else nests
 
     @property
     def operands(self) -> tuple[Expr, ...]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from autokernel.backends.targets import Target
 from autokernel.codegen.expr import var
 from autokernel.codegen.gpu.function import Function, has_tensor_cores, knob
+from autokernel.codegen.gpu.masks import mask_of, with_visible_keys
 from autokernel.codegen.gpu.splits import Partials, even_splits, power_of_two
 from autokernel.codegen.kernels import Attention, Map, loads
 from autokernel.codegen.rewrite import substitution
@@ -22,6 +23,7 @@ from autokernel.core.errors import UnsupportedError
 from autokernel.core.knob import Choices, Knob
 
 _MIN_SPLIT_KEYS, _MAX_SPLITS = 256, 64
+_MIN_SKIPPING_KEYS = 1024  # with fewer, a launch to read the mask costs more than it can save
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 _MAX_SUMS = 128 * 256  # fp32 values in a program's registers
 _WARP_SUMS = 4096
@@ -41,6 +43,7 @@ def knobs(kernel: Attention, target: Target) -> list[Knob]:
     rows = ((128, 64, 32) if fills else (64, 128, 32)) if is_fast else (32, 64, 16)
     keys = (64, 128, 32) if is_fast else (32, 64, 16)
     splits = [count for count in (1, 2, 4, 8, 16) if count * 64 <= kernel.key.attr]
+    skips = ("skipped", "computed") if kernel.key.attr >= _MIN_SKIPPING_KEYS else ("computed", "skipped")
     can_split = len(splits) > 1 and not kernel.causal and not fills
     return [
         knob("block_rows", "compute", [min(count, padded(kernel.row.attr)) for count in rows]),
@@ -48,17 +51,21 @@ def knobs(kernel: Attention, target: Target) -> list[Knob]:
         knob("stages", "memory", ((3, 2, 4) if is_fast else (2, 3, 1)) if target.is_nvidia else (1, 2)),
         knob("warps", "threading", ("auto", 8, 4)),
         knob("splits", "threading", ["auto", *splits * can_split]),
+        knob("hidden_keys", "compute", skips if mask_of(kernel) and kernel.key.attr > 64 else ["computed"]),
     ]
 
 
 def print_attention(name: str, kernel: Attention, choices: Choices, target: Target) -> list[Function | Map]:
     plan = _plan(kernel, choices, target)
+    before: list[Map] = []
+    if choices["hidden_keys"] == "skipped" and (mask := mask_of(kernel)):
+        before, kernel = with_visible_keys(kernel, mask)
     partials = Partials(kernel, plan.splits)
     writer = _AttentionWriter(name, kernel, plan, partials)
     writer.write()
     programs = _programs(kernel, plan.rows) * plan.splits
     function = writer.function(programs, num_warps=plan.warps, num_stages=plan.stages)
-    return [function, *(partials.joined() if plan.splits > 1 else [])]
+    return [*before, function, *(partials.joined() if plan.splits > 1 else [])]
 
 
 def _plan(kernel: Attention, choices: Choices, target: Target) -> _Plan:
@@ -110,7 +117,8 @@ class _AttentionWriter(KernelWriter):
         blocks = math.ceil(row.attr / plan.rows)
         place = digits("tl.program_id(0)", batch=kernel.batch.attr, split=plan.splits, row=blocks)
         # Under a causal mask the last rows take longest, so they start first.
-        block = f"({blocks - 1} - {place['row']})" if kernel.causal and blocks > 1 else place["row"]
+        is_reversed = (kernel.causal or kernel.visible) and blocks > 1
+        block = f"({blocks - 1} - {place['row']})" if is_reversed else place["row"]
         self.declare_tile(kernel.batch, "batch", place["batch"], 1, DOWN)
         self.declare_tile(partials.split, "split", place["split"], 1, DOWN)
         self.emit(f"first_row = {scaled(block, plan.rows, row.attr)}")
@@ -144,6 +152,13 @@ class _AttentionWriter(KernelWriter):
                 self._write_pass("range(diagonal)", is_edge=False)
             end = f"min((first_row + {plan.rows + plan.keys - 1}) // {plan.keys}, {steps})"
             self._write_pass(f"range(diagonal, {end})", is_edge=True)
+        elif visible := self._attention.visible:
+            self.emit(f"visible = tl.max({self.value(visible)} + tl.zeros([{plan.rows}, 1], tl.float32))")
+            self.emit(f"end = (visible.to(tl.int32) + {plan.keys - 1}) // {plan.keys}")
+            if plan.splits > 1:
+                self.emit(f"share = (end + {plan.splits - 1}) // {plan.splits}")
+            own = "split * share, min((split + 1) * share, end)" if plan.splits > 1 else "end"
+            self._write_pass(f"range({own})", is_edge=whole < steps)
         elif plan.splits > 1 or not whole:
             self._write_pass(self.steps(steps, plan.splits), is_edge=whole < steps)
         else:

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from autokernel.backends.targets import Target
-from autokernel.codegen.expr import var
+from autokernel.codegen.expr import var, walk
 from autokernel.codegen.gpu import library
 from autokernel.codegen.gpu.contractions import as_reductions
 from autokernel.codegen.gpu.function import Function, has_tensor_cores, knob
@@ -29,11 +29,11 @@ _TILES = (
     *((32, 128), (64, 32), (32, 64), (32, 32), (16, 128), (16, 64), (16, 32)),
 )
 _OFFERED_TILES = 5
-_MAX_PLAIN_TILE = 128 * 128  # without tensor cores, the operands take registers too
+_SHARING_TILE = 128 * 128  # the largest of which a multiprocessor can hold two
 _MAX_UNTILED_ROWS = 4
 _LOAD_COST = 64  # of an element in a tile's edge, in multiplications
 _MIN_SPLIT_DEPTH, _MAX_SPLITS = 512, 16
-_SPLIT_COST = 512  # of the second kernel, in steps of the depth
+_SPLIT_COST, _EPILOGUE_COST = 512, 1024  # in steps of the depth
 
 
 class _Plan(NamedTuple):
@@ -58,12 +58,14 @@ def knobs(kernel: Product, target: Target, is_alone: bool) -> list[Knob]:
     if tiles[0][0] <= 32:  # bound by memory: keep more of it in flight
         depths = (2 * depths[0], 4 * depths[0], depths[0])
     splits = [count for count in (1, 2, 4, 8) if count * 64 <= kernel.depth.attr]
+    shares = tiles[0][0] * tiles[0][1] * len(kernel.rights) == _SHARING_TILE
+    stages = (3, 4, 5, 2) if shares else (4, 3, 5, 2)  # with three, two programs fit a multiprocessor
     has_waves = _programs(kernel, *tiles[-1]) > target.multiprocessors
     return [
         knob("method", "compute", methods),
         knob("tile", "compute", [f"{rows}x{columns}" for rows, columns in tiles]),
         knob("block_depth", "memory", [min(depth, padded(kernel.depth.attr)) for depth in depths]),
-        knob("stages", "memory", (4, 3, 5, 2) if target.is_nvidia else (2, 1)),
+        knob("stages", "memory", stages if target.is_nvidia else (2, 1)),
         knob("warps", "threading", ("auto", 8, 4)),
         knob("splits", "threading", ["auto", *splits * (len(splits) > 1)]),
         knob("swizzle", "memory", [8, *[1, 16, 4] * has_waves]),
@@ -145,17 +147,21 @@ def _plan(kernel: Product, choices: Choices, target: Target) -> _Plan:
         room -= scratch * is_persistent
     while stages * (rows + width) * depth * element_bytes > room:
         depth, stages = (depth, stages - 1) if stages > 3 or depth == MIN_DOT else (depth // 2, stages)
-    needed_warps = (
-        8 if rows * width > (128 * 128 if has_tensor_cores(kernel.left.attr.dtype) else 64 * 128) else 4
-    )
+    is_lean = has_tensor_cores(kernel.left.attr.dtype) and not _has_heavy_epilogue(kernel)
+    needed_warps = 8 if rows * width > (_SHARING_TILE if is_lean else _SHARING_TILE // 2) else 4
     warps = needed_warps if choices["warps"] == "auto" else max(needed_warps, int(choices["warps"]))
     splits = even_splits(math.ceil(kernel.depth.attr / depth), wanted)
     return _Plan(rows, columns, depth, stages, warps, splits, int(choices["swizzle"]), is_persistent)
 
 
+def _has_heavy_epilogue(kernel: Product) -> bool:
+    tiles = [load for load in loads(kernel.body) if load.free >= {kernel.row, kernel.column}]
+    return bool(tiles) or any(expr.op in ("erf", "tanh") for expr in walk(kernel.body))
+
+
 def _largest_tile(kernel: Product, target: Target) -> int:
     is_roomy = target.is_nvidia and target.capability >= 80 and target.shared_bytes_per_block > 128 * 1024
-    return 128 * 256 if is_roomy and kernel.left.attr.dtype.itemsize == 2 else _MAX_PLAIN_TILE
+    return 128 * 256 if is_roomy and kernel.left.attr.dtype.itemsize == 2 else _SHARING_TILE
 
 
 def _ranked_tiles(kernel: Product, target: Target) -> list[tuple[int, int]]:
@@ -166,6 +172,8 @@ def _ranked_tiles(kernel: Product, target: Target) -> list[tuple[int, int]]:
         splits = _automatic_splits(kernel, *tile, target)
         waves = math.ceil(_programs(kernel, *tile) * splits / target.multiprocessors)
         steps = kernel.depth.attr / splits + _SPLIT_COST * (splits > 1)
+        if rows * width > _SHARING_TILE and _has_heavy_epilogue(kernel):  # no other program hides it
+            steps += _EPILOGUE_COST
         return waves * steps * (rows * width + _LOAD_COST * (rows + width))
 
     tiles = [
