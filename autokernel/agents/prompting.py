@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jinja2
 
 from autokernel import playbooks
-from autokernel.agents.diagnosis import name_bottleneck, roofline
+from autokernel.agents.diagnosis import bottlenecks, evidence_text
 from autokernel.agents.processor import describe_processor
 from autokernel.agents.redaction import without_values
 from autokernel.agents.roles import Attempt, Brief
@@ -75,16 +75,18 @@ def screen_prompts(brief: Brief, source: str) -> Iterator[Prompt]:
 
 def entries_for(brief: Brief, attempt: Attempt | None = None) -> list[playbooks.Entry]:
     """The playbook entries that apply to the brief, those about the bottleneck of `attempt` first."""
-    concerns = []
+    tags: list[str] = [brief.hotspot.bound]
     if attempt and not attempt.evaluation.rejected:
-        concerns = [advice.concern for advice in (attempt.advice, name_bottleneck(brief, attempt)) if advice]
+        tags += bottlenecks(brief, attempt)
+    if attempt and attempt.advice and attempt.advice.concern:
+        tags.append(attempt.advice.concern)
     hardware = brief.hardware
     return playbooks.retrieve(
         brief.backend,
         brief.playbooks,
         hardware=f"{hardware.name} {hardware.vector_isa} {brief.target or ''}",
         problem=_problem_source(brief),
-        bottlenecks=[brief.hotspot.bound, *filter(None, concerns)],
+        bottlenecks=tags,
         intention=brief.intention,
     )
 
@@ -133,7 +135,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(roofline=roofline, describe_processor=describe_processor)
+_TEMPLATES.globals.update(evidence_text=evidence_text, describe_processor=describe_processor)
 _TEMPLATES.filters.update(
     clip=clip,
     fenced=fenced,

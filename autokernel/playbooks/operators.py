@@ -15,8 +15,10 @@ Operator = Literal[
     "gather",
     "pooling",
     "sort",
+    "similarity",
 ]
 
+_UNROLLED_STEPS = 16  # a captured loop over time picks a slice in each step
 _SPELLINGS: dict[Operator, str] = {
     "matmul": r"\b(add|b|baddb)?mm\b|matmul|linear|einsum|tensordot|cdist|\S +@ +\S",
     "attention": r"attention|attn|sdpa",
@@ -37,4 +39,8 @@ def operators_in(source: str) -> set[Operator]:
     kinds = {kind for kind, spelling in _SPELLINGS.items() if re.search(spelling, source, flags)}
     if {"matmul", "softmax"} <= kinds:
         kinds.add("attention")
+    if "matmul" in kinds and re.search(r"\.(a|arg)?(max|min)\b|topk|cdist", source):
+        kinds.add("similarity")
+    if source.count("aten.select") >= _UNROLLED_STEPS:
+        kinds.add("scan")
     return kinds

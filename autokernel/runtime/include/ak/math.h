@@ -51,6 +51,24 @@ AK_INLINE Vec exp(Vec x) {
   return x < -86.5f ? Vec{} : twice * Vec((Mask(nearest) + 126) << 23);
 }
 
+// 2^x in about half the instructions of exp, for loops that can fold log2(e) into a factor.
+AK_INLINE Vec pow2(Vec x) {
+  const auto near_zero = [](Vec r) AK_LAMBDA {  // |r| <= 1/2
+    return polynomial(r, 1.f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f);
+  };
+#if defined(__AVX512F__) && !defined(AK_LANES)
+  Vec n, result;
+  asm("vrndscaleps $8, %1, %0" : "=v"(n) : "v"(x));
+  asm("vscalefps %2, %1, %0" : "=v"(result) : "v"(near_zero(x - n)), "v"(n));  // an infinite n overrules a NaN
+  return result;
+#else
+  constexpr float ROUNDER = 12582912.f;
+  const Vec clamped = x > 128.f ? splat(128.f) : x, nearest = clamped + ROUNDER;
+  const Vec twice = near_zero(clamped - (nearest - ROUNDER)) * 2.f;
+  return x < -125.f ? Vec{} : twice * Vec((Mask(nearest) + 126) << 23);
+#endif
+}
+
 AK_INLINE Vec log(Vec x) {
   const Mask subnormal = x < 1.17549435e-38f;
   const Mask bits = Mask(subnormal ? x * 8388608.f : x);
