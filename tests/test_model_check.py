@@ -38,6 +38,15 @@ def get_inputs():
 """
 WITH_STOP = LOOP.replace("# stop", "if ids.sum() < 0: break")
 SAMPLING = WITH_STOP.replace("logits.argmax(-1, keepdim=True)", "logits.softmax(-1).multinomial(1)")
+WITH_PREFILL = WITH_STOP.replace("range(3)", "range(2)").replace(
+    "    def forward(self, ids):\n        for",
+    """    def prefill(self, ids):
+        return torch.cat([ids, self.net(ids)[:, -1].argmax(-1, keepdim=True)], 1)
+
+    def forward(self, ids):
+        ids = self.prefill(ids)
+        for""",
+)
 HUGGING_FACE = """
 import torch, transformers
 
@@ -96,12 +105,12 @@ def shifted(logits):
     [
         (WITH_STOP, odd_by_rounding, None, r"all 12 steps.*token at \[0, 3\].*near-tie"),
         (WITH_STOP, slightly_hot, "teacher-forced logits", ""),
-        (SAMPLING, odd_by_rounding, None, "all 12 steps"),
         (SAMPLING, slightly_hot, "teacher-forced logits", ""),
-        (LOOP, odd_by_rounding, None, "hides its logits.*near-tie"),
+        (WITH_PREFILL, odd_by_rounding, None, r"8 of 12 steps.*token at \[0, 3\]"),
+        (LOOP, odd_by_rounding, None, "0 of 12 steps.*near-tie"),
         (LOOP, shifted, "result differs", ""),
     ],
-    ids=["tie", "same tokens", "sampled", "sampled wrongly", "unrolled tie", "unrolled and wrong"],
+    ids=["tie", "same tokens", "sampled", "prefill", "unrolled tie", "unrolled and wrong"],
 )
 def test_a_generation_is_judged_by_its_logits(tmp_path, source, change, fault, notes):
     model, check = load(tmp_path, source)
@@ -116,7 +125,8 @@ def test_a_generation_is_judged_by_its_logits(tmp_path, source, change, fault, n
 
 
 def test_a_wrong_choice_of_token_is_no_tie(tmp_path):
-    model, check = load(tmp_path, WITH_STOP)
+    model, check = load(tmp_path, SAMPLING)
+    assert check.fault(model) is None
     assert "result differs" in check.fault(lambda ids: model(ids).flip(1))
 
 

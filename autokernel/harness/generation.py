@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,11 @@ from torch.nn.modules.module import register_module_forward_hook
 from autokernel.harness.compare import leaves
 
 Steer = Callable[[int, torch.Tensor], object]  # may write to a step's logits before a token is chosen
+
+
+class Step(NamedTuple):
+    computed: torch.Tensor
+    used: torch.Tensor  # after steering
 
 
 def tokens_in(result: Any) -> dict[str, torch.Tensor]:
@@ -50,22 +55,23 @@ def step_module(finished: list[tuple[str, torch.Size]], result: Any) -> str | No
 
 
 @contextlib.contextmanager
-def tapped(module: torch.nn.Module, steer: Steer | None = None) -> Iterator[list[torch.Tensor]]:
-    """Collects the logits of each step, as they were before `steer`.
+def tapped(module: torch.nn.Module, steer: Steer | None = None) -> Iterator[list[Step]]:
+    """Collects each step's logits in the host's memory.
 
     A hook would make a patch run the original code. This leaves its graphs as they are, and so
-    sees nothing of a loop that Dynamo has unrolled into one graph.
+    misses the steps that Dynamo has inlined into a caller's graph: none, the first, or all.
     """
-    steps: list[torch.Tensor] = []
+    steps: list[Step] = []
     compiled = module._compiled_call_impl
     real_call = compiled or module._call_impl
 
     @torch.compiler.disable
     def read(output: Any) -> None:
         if (logits := _next_logits(output)) is not None:
-            steps.append(logits.clone())
+            computed = logits.to("cpu", copy=True)
             if steer:
-                steer(len(steps) - 1, logits)
+                steer(len(steps), logits)
+            steps.append(Step(computed, logits.to("cpu", copy=True) if steer else computed))
 
     @torch.compiler.disable(recursive=False)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -82,23 +88,23 @@ def tapped(module: torch.nn.Module, steer: Steer | None = None) -> Iterator[list
             module._compiled_call_impl = compiled
 
 
-def taught_by(teacher: torch.Tensor) -> Steer:
-    """With the teacher's logits, any sampler takes the teacher's tokens."""
+def following(
+    teacher: Sequence[torch.Tensor], hidden: int = 0, tokens: torch.Tensor | None = None, gap: float = 0
+) -> Steer:
+    """With another run's logits, any sampler takes that run's tokens.
+
+    The `teacher` lacks its first `hidden` steps. There its `tokens`, as [step, row], win if they are no
+    more than `gap` behind.
+    """
 
     def steer(step: int, logits: torch.Tensor) -> None:
-        if step < len(teacher) and logits.shape == teacher.shape[1:]:
-            logits.copy_(teacher[step])
-
-    return steer
-
-
-def yielding_to(tokens: torch.Tensor, gap: float) -> Steer:
-    """Lets each step's token win, if it is no more than `gap` behind. `tokens` is [step, row]."""
-
-    def steer(step: int, logits: torch.Tensor) -> None:
-        for row, token in zip(torch.atleast_2d(logits), tokens[step : step + 1].flatten(), strict=False):
-            if 0 <= token < len(row) and row.max() - row[token] <= gap:
-                row[token] = row.max().nextafter(row.new_tensor(torch.inf))
+        if 0 <= step - hidden < len(teacher):
+            if logits.shape == teacher[step - hidden].shape:
+                logits.copy_(teacher[step - hidden])
+        elif tokens is not None and step < len(tokens):
+            for row, token in zip(torch.atleast_2d(logits), tokens[step].tolist(), strict=False):
+                if 0 <= token < len(row) and row.max() - row[token] <= gap:
+                    row[token] = row.max().nextafter(row.new_tensor(torch.inf))
 
     return steer
 

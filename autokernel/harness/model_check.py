@@ -4,6 +4,8 @@ import contextlib
 import copy
 import gc
 from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
+from statistics import mode
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -38,17 +40,35 @@ def draw_inputs(file: ModelFile) -> list[list[Any]]:
 
 class _Run(NamedTuple):
     outcome: SimpleNamespace  # the call's result, and its inputs afterwards
-    logits: torch.Tensor | None  # of each step, if a generation was watched
+    steps: list[generation.Step]
 
 
-class _Generation(NamedTuple):
-    """What eager generated on one draw."""
+class _Answer:
+    """What the original gives on one draw."""
 
-    logits: torch.Tensor
-    expectation: Expectation
-    tokens: dict[str, torch.Tensor]
-    place: generation.Place | None
-    tie_gap: float
+    def __init__(self, eager: _Run, exact: _Run) -> None:
+        self.outcome = Expectation(eager.outcome, exact.outcome)
+        self.steps = len(eager.steps)
+        if eager.steps:
+            self._logits = _logits(eager)
+            self._exact = _logits(exact) if len(exact.steps) == self.steps else self._logits
+            self.tie_gap = (
+                _TIE_IN_ERRORS * (self._logits - self._exact).abs().nan_to_num(posinf=0).max().item()
+            )
+            self.tokens = {name: x.cpu() for name, x in generation.tokens_in(eager.outcome.result).items()}
+            self.place = generation.place_of_tokens(eager.outcome.result, self._logits)
+
+    def fault(self, run: _Run) -> str | None:
+        if run.steps and self.steps:
+            hidden = max(0, self.steps - len(run.steps))
+            logits = self._logits.clone()
+            if logits[hidden:].shape != _logits(run).shape:
+                return f"it took {len(run.steps)} steps, and the original {self.steps}, or of another shape"
+            logits[hidden:] = _logits(run)
+            if fault := Expectation(self._logits, self._exact).mismatch(leaves(logits)):
+                return f"the tensor of teacher-forced logits, by step, {fault.removeprefix('output ')}"
+        fault = self.outcome.mismatch(leaves(run.outcome))
+        return fault and fault.removeprefix("output.")
 
 
 class ModelCheck:
@@ -60,23 +80,15 @@ class ModelCheck:
         self._file, self._model = file, model
         self._first_buffers = {name: buffer.to("cpu", copy=True) for name, buffer in model.named_buffers()}
         self._step: str | None = None
-        self._generations: list[_Generation] = []
-        roomy = has_room_for_fp64(model)
-        twin = twin_of(model, file, shares_weights=not roomy)
+        self._roomy = has_room_for_fp64(model)
+        twin = twin_of(model, file, shares_weights=not self._roomy)
         with generation.finished_modules(twin) as finished:
             eager = list(self._runs(twin))
+        del twin
         self._step = generation.step_module(finished, eager[0].outcome.result)
         if self._step:
             self._original = twin_of(model, file, shares_weights=True)
-            twin = twin_of(model, file, shares_weights=not roomy)
-            eager = list(self._runs(twin, twin))
-        del twin
-        for exact in (self._exact_runs(eager, piecewise) for piecewise in (not roomy, True)):
-            with contextlib.suppress(SetupError):  # the model may fix a dtype of its own
-                self._learn(eager, exact)
-                break
-        else:
-            self._learn(eager, iter(eager))  # eager alone is the stricter reference
+        self._answers = self._generated_answers() if self._step else self._answers_beside(eager, model)
         gc.collect()
 
     def fault(self, call: Callable[..., Any]) -> str | None:
@@ -85,100 +97,100 @@ class ModelCheck:
         try:
             # All calls come before any comparison, to catch one that overwrites an earlier result.
             runs = self._candidate_runs(call)
-            return self._generation_fault(call, runs) if self._generations else self._first_fault(runs)
+            return self._generation_fault(call, runs) if self._step else _first_fault(self._answers, runs)
         except SetupError as error:
             return str(error)
 
-    def _learn(self, eager: Sequence[_Run], exact: Iterator[_Run]) -> None:
-        self._expectations, self._generations = [], []
-        for plain, wide in zip(eager, exact, strict=True):
-            self._expectations.append(Expectation(plain.outcome, wide.outcome))
-            if plain.logits is None:
-                continue
-            logits, result = plain.logits, plain.outcome.result
-            truth = wide.logits if wide.logits is not None and wide.logits.shape == logits.shape else logits
-            error = (logits - truth).abs().nan_to_num(posinf=0).max().item()
-            tokens = {name: each.cpu() for name, each in generation.tokens_in(result).items()}
-            place = generation.place_of_tokens(result, logits.cpu())
-            self._generations.append(
-                _Generation(logits.cpu(), Expectation(logits, truth), tokens, place, _TIE_IN_ERRORS * error)
-            )
+    def _generation_fault(self, call: Callable[..., Any], unwatched: Sequence[_Run]) -> str | None:
+        """Tokens say too little when they agree, and too much once they have parted at a near-tie."""
+        watched = self._candidate_runs(call, watched=True)
+        runs = [_Run(run.outcome, each.steps) for run, each in zip(unwatched, watched, strict=True)]
+        answers = self._answers
+        differences = [
+            generation.first_difference(run.outcome.result, answer.tokens) if answer.steps else None
+            for run, answer in zip(runs, answers, strict=True)
+        ]
+        fault = _first_fault(answers, runs)
+        if fault and any(differences):
+            # The original follows the candidate's tokens, so that later logits can still be compared.
+            missed = [
+                max(0, answer.steps - len(run.steps)) for answer, run in zip(answers, runs, strict=True)
+            ]
+            faults = []
+            for hidden in dict.fromkeys([mode(missed), 0, 1]) if runs[0].steps else [0]:
+                answers = self._generated_answers(list(map(_steer, self._answers, runs, repeat(hidden))))
+                faults.append(_first_fault(answers, runs))
+                if faults[-1] is None:
+                    break
+            fault = faults[-1] and faults[0]
+        if fault is None:
+            seen, steps = sum(len(run.steps) for run in runs), sum(answer.steps for answer in answers)
+            self.notes = [
+                f"teacher-forced logits agree at all {steps} steps"
+                if seen == steps
+                else f"teacher-forced logits agree at {seen} of {steps} steps; a graph hides those of the "
+                "others, whose tokens were compared",
+                *(
+                    f"on draw {draw}, {difference}: a near-tie, which rounding decides"
+                    for draw, difference in enumerate(differences)
+                    if difference
+                ),
+            ]
+        return fault
 
-    def _exact_runs(self, eager: Sequence[_Run], piecewise: bool) -> Iterator[_Run]:
-        piecewise |= bool(self._step)  # only there does a sampler draw what eager drew
-        twin = twin_of(self._model, self._file, shares_weights=piecewise)
-        steers = [None if run.logits is None else generation.taught_by(run.logits) for run in eager]
-        yield from self._runs(PieceByPiece(twin) if piecewise else twin.double(), twin, steers, in_fp64)
-
-    def _first_fault(self, runs: Sequence[_Run]) -> str | None:
-        return next(filter(None, map(self._outcome_fault, range(len(runs)), runs)), None)
-
-    def _outcome_fault(self, draw: int, run: _Run) -> str | None:
-        fault = self._expectations[draw].mismatch(leaves(run.outcome))
-        return fault and f"on draw {draw} of get_inputs(): {fault.removeprefix('output.')}"
-
-    def _generation_fault(self, call: Callable[..., Any], free: Sequence[_Run]) -> str | None:
-        """Tokens say too little when they agree, and too much after they have parted at a near-tie."""
-        forced = self._candidate_runs(call, [generation.taught_by(each.logits) for each in self._generations])
-        visible = all(run.logits is not None for run in forced)
-        if visible:
-            for draw, (eager, run) in enumerate(zip(self._generations, forced, strict=True)):
-                if fault := eager.expectation.mismatch(leaves(run.logits)):
-                    fault = fault.removeprefix("output ")
-                    return f"on draw {draw} of get_inputs(): the teacher-forced logits, step first: {fault}"
-            if fault := self._first_fault(forced):
-                return fault
-            steps = sum(len(each.logits) for each in self._generations)
-            self.notes.append(f"teacher-forced logits agree at all {steps} steps")
-        else:
-            self.notes.append(
-                "the generation is one graph that hides its logits, so its tokens were compared"
-            )
-        if self._first_fault(free) is None:
-            return None
-        # The same tokens must come from logits that were seen to be right.
-        explained = self._candidate_runs(call, []) if visible else self._yielding_runs(free)
-        for draw, (run, explanation) in enumerate(zip(free, explained, strict=True)):
-            if fault := self._outcome_fault(draw, run):
-                difference = generation.first_difference(run.outcome.result, self._generations[draw].tokens)
-                unexplained = Expectation(*[explanation.outcome] * 2).mismatch(leaves(run.outcome))
-                if not difference or unexplained:
-                    return fault
-                self.notes.append(f"on draw {draw}, {difference}: a near-tie that rounding decides")
-        return None
-
-    def _yielding_runs(self, free: Sequence[_Run]) -> list[_Run]:
-        """Eager, led along the tokens of `free` for as long as they are near-ties."""
-        steers = []
-        for eager, run in zip(self._generations, free, strict=True):
-            tokens = eager.place.read(run.outcome.result) if eager.place else None
-            steers.append(None if tokens is None else generation.yielding_to(tokens, eager.tie_gap))
+    def _generated_answers(self, steers: Sequence[generation.Steer] = ()) -> list[_Answer]:
         twin = twin_of(self._original, self._file, shares_weights=True)
-        return list(self._runs(twin, twin, steers))
+        return self._answers_beside(list(self._runs(twin, twin, steers)), self._original)
 
-    def _candidate_runs(
-        self, call: Callable[..., Any], steers: Sequence[generation.Steer] | None = None
-    ) -> list[_Run]:
+    def _answers_beside(self, eager: Sequence[_Run], model: torch.nn.Module) -> list[_Answer]:
+        steers = [generation.following([step.used for step in run.steps]) for run in eager]
+        # Only piece by piece does a sampler draw what eager drew.
+        for piecewise in (False, True) if self._roomy and not self._step else (True,):
+            twin = twin_of(model, self._file, shares_weights=piecewise)
+            exact = self._runs(PieceByPiece(twin) if piecewise else twin.double(), twin, steers, in_fp64)
+            with contextlib.suppress(SetupError):  # the model may fix a dtype of its own
+                return list(map(_Answer, eager, exact))
+        return list(map(_Answer, eager, eager))  # eager alone is the stricter reference
+
+    def _candidate_runs(self, call: Callable[..., Any], watched: bool = False) -> list[_Run]:
         # Undoes what earlier calls wrote to buffers. Writing the others would repack them.
         for name, buffer in self._model.named_buffers():
             first = self._first_buffers.get(name, buffer)
             if first.shape == buffer.shape and not torch.equal(first.to(buffer.device), buffer):
                 buffer.detach().copy_(first)
-        return list(self._runs(call, None if steers is None else self._model, steers or ()))
+        return list(self._runs(call, self._model if watched else None))
 
     def _runs(
         self,
         call: Any,
         watched: torch.nn.Module | None = None,
-        steers: Sequence[generation.Steer | None] = (),
+        steers: Sequence[generation.Steer] = (),
         convert: Callable[[Any], Any] = lambda inputs: inputs,
     ) -> Iterator[_Run]:
         for seed, draw in enumerate(self.draws):
             inputs = convert(copy.deepcopy(draw))
             seed_everything(seed)
-            tap: contextlib.AbstractContextManager[list[torch.Tensor]] = contextlib.nullcontext([])
+            tap: contextlib.AbstractContextManager[list[generation.Step]] = contextlib.nullcontext([])
             if watched is not None and self._step:
                 tap = generation.tapped(watched.get_submodule(self._step), steers[seed] if steers else None)
             with tap as steps:
                 result = self._file.run(call, inputs)
-            yield _Run(SimpleNamespace(result=result, inputs=inputs), torch.stack(steps) if steps else None)
+            yield _Run(SimpleNamespace(result=result, inputs=inputs), steps)
+
+
+def _logits(run: _Run) -> torch.Tensor:
+    return torch.stack([step.computed for step in run.steps])
+
+
+def _steer(answer: _Answer, run: _Run, hidden: int) -> generation.Steer:
+    teacher = [step.computed for step in run.steps]
+    if not (answer.steps and answer.place):
+        return generation.following(teacher, hidden)
+    return generation.following(teacher, hidden, answer.place.read(run.outcome.result), answer.tie_gap)
+
+
+def _first_fault(answers: Sequence[_Answer], runs: Sequence[_Run]) -> str | None:
+    for draw, (answer, run) in enumerate(zip(answers, runs, strict=True)):
+        if fault := answer.fault(run):
+            return f"on draw {draw} of get_inputs(): {fault}"
+    return None
