@@ -179,3 +179,29 @@ def test_a_model_too_large_to_copy_is_checked_piece_by_piece(tmp_path, monkeypat
     for check in (whole, pieces):
         assert check.fault(model) is None
         assert "result differs" in check.fault(lambda x: model(x) * 1.1)
+
+
+DEEP = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.nn.Parameter((torch.randn(40, 128, 128) / 16).bfloat16())
+
+    def forward(self, x, fused=False):
+        for weight in self.weights:
+            y = x @ weight
+            x = (x.float() + y.float().sin() / 2).to(x.dtype) if fused else x + y.sin() / 2
+        return x.float()
+
+def get_inputs():
+    return [torch.randn(1, 128).bfloat16() / 4]
+"""
+
+
+def test_a_deep_16_bit_model_may_round_in_other_places(tmp_path):
+    model, check = load(tmp_path, DEEP)
+    assert check.fault(lambda x: model(x, fused=True)) is None
+    assert "a row is off" in check.fault(lambda x: model(x) * 1.25)
+    assert "is off by nan" in check.fault(lambda x: model(x).index_fill(1, torch.tensor(5), torch.nan))

@@ -14,7 +14,8 @@ import torch
 from autokernel.capture.model_file import ModelFile, seed_everything
 from autokernel.core.errors import SetupError
 from autokernel.harness import generation
-from autokernel.harness.compare import Expectation, leaves
+from autokernel.harness.compare import leaves
+from autokernel.harness.deep_rounding import ModelExpectation
 from autokernel.harness.twins import PieceByPiece, has_room_for_fp64, in_fp64, twin_of, without_patch
 from autokernel.runtime.fingerprint import call_signature
 
@@ -47,7 +48,7 @@ class _Answer:
     """What the original gives on one draw."""
 
     def __init__(self, eager: _Run, exact: _Run) -> None:
-        self.outcome = Expectation(eager.outcome, exact.outcome)
+        self.outcome = ModelExpectation(eager.outcome, exact.outcome)
         self.steps = len(eager.steps)
         if eager.steps:
             self._logits = _logits(eager)
@@ -65,7 +66,7 @@ class _Answer:
             if logits[hidden:].shape != _logits(run).shape:
                 return f"it took {len(run.steps)} steps, and the original {self.steps}, or of another shape"
             logits[hidden:] = _logits(run)
-            if fault := Expectation(self._logits, self._exact).mismatch(leaves(logits)):
+            if fault := ModelExpectation(self._logits, self._exact).mismatch(leaves(logits)):
                 return f"the tensor of teacher-forced logits, by step, {fault.removeprefix('output ')}"
         fault = self.outcome.mismatch(leaves(run.outcome))
         return fault and fault.removeprefix("output.")
