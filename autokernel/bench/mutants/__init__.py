@@ -1,0 +1,1 @@
+"""Seeded faults in generated kernels, to measure what the harness lets through."""
