@@ -1,115 +1,22 @@
-"""The commands over a real session, with stand-ins for capture, the harness, assembly and the race."""
+"""Stopping, resuming and exporting."""
 
 import contextlib
 import errno
-import json
 import shutil
 import sqlite3
 import subprocess
 import sys
-from collections import Counter
 
 import made_up
 import pytest
-from loopback_llm import LoopbackLlm, failure
-from typer.testing import CliRunner
+from world import run, start, status, world_fixture  # noqa: F401
 
-from autokernel.agents.roles import Draft
-from autokernel.cli.main import app
 from autokernel.core.errors import SetupError
-from autokernel.core.evaluation import Evaluation
-from autokernel.core.profile import ModelIdentity
+from autokernel.core.evaluation import Evaluation, Evidence
 from autokernel.core.race import ModelVerdict
-from autokernel.core.record import digest
-from autokernel.executor import local
-from autokernel.pipeline import device_jobs, metering, work
+from autokernel.pipeline import alternative
 from autokernel.store import disk
 from autokernel.store.folder import SessionFolder
-from autokernel.store.log import Log
-
-
-def run(*arguments, code=0):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result
-
-
-def status(*arguments):
-    return json.loads(run("status", *arguments, "--json").stdout)
-
-
-class World:
-    """Counts the slow work that finishes. Each kernel is faster than the one before."""
-
-    def __init__(self, folder):
-        self.model = folder / "model.py"
-        self.sibling = folder / "layers.py"
-        self.model.write_text("from layers import Model\n")
-        self.sibling.write_text("class Model: ...\n")
-        self.hardware, self.weights = made_up.HARDWARE, "first"
-        self.verdict = made_up.raced(10)
-        self.evaluation = None
-        self.done = Counter()
-        self.faults = {}
-
-    def work(self, name):
-        if fault := self.faults.pop((name, self.done[name]), None):
-            raise fault
-        self.done[name] += 1
-
-    def identify(self, path, placement=None):
-        sources = {file.name: digest(file.read_bytes()) for file in (self.model, self.sibling)}
-        return ModelIdentity(sources=sources, weights=self.weights), self.hardware
-
-    def profile_model(self, path, folder, progress, placement):
-        self.work("profile")
-        (folder / "[bold]a.py").write_text("the problem")
-        hotspot = made_up.hotspot("[bold]a", folder=folder, floor_ms=0.01)
-        return made_up.profile(hotspot, hardware=self.hardware, identity=self.identify(path)[0])
-
-    def knobs(self, brief):
-        return ()
-
-    def write(self, brief, steering):
-        self.work("write")
-        return Draft(source=f"kernel {len(brief.tried) + 1}", choices={})
-
-    def evaluate(self, problem, source):
-        assert problem.path.read_text() == "the problem"
-        self.work("evaluate")
-        return self.evaluation or made_up.correct(9 / int(source.split()[-1]))
-
-    def close(self):
-        pass
-
-    rest = close
-
-    def assemble(self, path, profile, elites, progress):
-        self.work("assemble")
-        return {"kernels/a.py": elites["[bold]a"][0].source + "\n"}
-
-    def judge_kernels(self, path, profile, kernel_files, progress):
-        self.work("race")
-        return self.verdict, {"__init__.py": "# the patch\n", **kernel_files}
-
-
-@pytest.fixture
-def world(tmp_path, monkeypatch):
-    world = World(tmp_path)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    for name in ("profile_model", "assemble", "judge_kernels", "identify"):
-        monkeypatch.setattr(device_jobs, name, getattr(world, name))
-    monkeypatch.setattr(local, "Slot", lambda aim, environment: world)
-    monkeypatch.setattr(work, "BuiltinCoder", lambda: world)
-    monkeypatch.setattr(metering, "BACK_OFF", lambda state: 0)
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
-    return world
-
-
-def start(*flags, candidates=3, code=0):
-    return run("optimize", "model.py", "--session", "séance 1", "--candidates", candidates, *flags, code=code)
-
 
 ALL_WORK = {"profile": 1, "write": 3, "evaluate": 3, "assemble": 1, "race": 1}
 
@@ -196,6 +103,24 @@ def test_export_gives_the_raced_files_while_newer_ones_await_their_race(world, t
     assert (tmp_path / "fast/kernels/a.py").read_text() == "kernel 3\n"
 
 
+def test_another_elite_gets_a_race_of_its_own(world, tmp_path, monkeypatch):
+    def in_a_cell_of_its_own(problem, source):
+        evaluation = made_up.correct(9 / int(source[-1]))
+        evidence = Evidence(backend="cpp", launches=int(source[-1]))
+        return evaluation.model_copy(update={"evidence": evidence})
+
+    monkeypatch.setattr(world, "evaluate", in_a_cell_of_its_own)
+    monkeypatch.setattr(alternative, "kernel_path", lambda hotspot: "kernels/a.py")
+    start()
+    assert "not a timed elite" in run("export", "--into", "other", "--elite", 9, code=2).stderr
+    run("export", "--into", "other", "--elite", 1)
+    assert ((tmp_path / "other/kernels/a.py").read_text(), world.done["race"]) == ("kernel 1\n", 2)
+    world.verdict = made_up.raced(25)
+    run("export", "--into", "slower", "--elite", 1, code=1)
+    run("export", "--into", "fastest")
+    assert (tmp_path / "fastest/kernels/a.py").read_text() == "kernel 3\n"
+
+
 def test_untimed_candidates_get_no_patch(world):
     world.evaluation = made_up.correct(None)
     start()
@@ -278,56 +203,6 @@ def test_newer_and_damaged_sessions_are_refused(world, tmp_path):
     assert "Upgrade autokernel" in run("status", code=2).stderr
     path.write_text("something else" * 99)
     assert "not a database" in run("resume", code=2).stderr
-
-
-@pytest.fixture
-def server():
-    def script(request):
-        return f"```python\nclass ModelNew: ...  # {len(server.requests) + 1}\n```"
-
-    with LoopbackLlm(script) as server:
-        server.flags = ["--llm", "openai/unlisted", "--api-base", server.api_base()]
-        yield server
-
-
-def test_a_stored_reply_is_not_paid_for_twice(world, server, monkeypatch):
-    put = Log.put
-
-    def die_before_the_draft_is_stored(log, text):
-        if text.startswith("class ModelNew"):
-            raise KeyboardInterrupt
-        return put(log, text)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Log, "put", die_before_the_draft_is_stored)
-        start(*server.flags, "--price", "1,10", candidates=1, code=130)
-    run("resume")
-    assert len(server.requests) == 1
-    assert (status()["spent"]["candidates"], status()["spent"]["dollars"]) == (1, pytest.approx(0.003))
-
-
-def test_dollars_are_checked_before_each_call(world, server):
-    flags = *server.flags, "--price", "0,100"  # a call costs 0.02, and a coder's may cost 1.60
-    assert "--dollars" in start(*flags, "--dollars", 1.61, candidates=2).stderr
-    assert (len(server.requests), status()["spent"]["candidates"]) == (2, 1)  # a coder and a judge
-    run("resume", "--dollars", 1)
-    assert status()["spent"]["candidates"] == 2
-
-
-def test_an_unpriced_model_cannot_take_dollars(world, server):
-    assert "--price" in start(*server.flags, "--dollars", 1, code=2).stderr
-    result = start(*server.flags, candidates=1)
-    assert "not tracked" in result.stderr and "not tracked" in result.stdout
-
-
-@pytest.mark.parametrize(("code", "words"), [(401, "key"), (503, "keeps failing")])
-def test_a_failing_llm_stops_the_run_resumably(world, server, code, words):
-    working, server.script = server.script, lambda request: failure(code, "no")
-    assert words in start(*server.flags, code=2).stderr
-    assert (status()["state"], status()["spent"]["candidates"]) == ("stopped", 1)
-    server.script = working
-    run("resume")
-    assert (status()["spent"]["candidates"], world.done["write"]) == (3, 1)
 
 
 @pytest.mark.parametrize(
