@@ -31,7 +31,7 @@ class Model(nn.Module):
         self.layers = nn.Sequential(*(Layer() for _ in range(LAYERS)))
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        hidden = self.words(tokens) + self.positions(torch.arange(tokens.shape[1]))
+        hidden = self.words(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
         return functional.normalize(self.layers(hidden).mean(1), dim=-1)
 
 

@@ -12,13 +12,13 @@ from autokernel.capture.graphs import capture
 WIDTH, HEADS, LENGTH = 16, 4, 6
 
 
-def capture_module(model, *inputs):
+def capture_module(model, *inputs, for_gpu=False):
     torch._dynamo.reset()
     file = SimpleNamespace(
         inputs=lambda: [item.clone() if isinstance(item, torch.Tensor) else item for item in inputs],
         run=torch.no_grad()(lambda model, inputs: model(*inputs)),
     )
-    return capture(file, model.eval())
+    return capture(file, model.eval(), for_gpu)
 
 
 def split_heads(x):

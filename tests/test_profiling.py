@@ -7,7 +7,7 @@ from capture_models import Function, capture_module
 
 from autokernel.capture.regions import cut_regions
 from autokernel.core.errors import SetupError
-from autokernel.core.profile import Ceilings, Profile
+from autokernel.core.profile import Ceilings, Placement, Profile
 from autokernel.core.progress import Progress
 from autokernel.profiling.cost import Cost, region_cost, roofline
 from autokernel.profiling.profile import identify, profile_model
@@ -112,7 +112,7 @@ def test_weights_come_from_memory_once_the_model_outgrows_the_cache():
 def test_a_bad_model_file_is_told_by_its_cause(source, cause, tmp_path):
     (tmp_path / "model.py").write_text(source)
     with pytest.raises(SetupError, match=cause):
-        Profiler().load(tmp_path / "model.py")
+        Profiler().load(tmp_path / "model.py", Placement())
 
 
 def test_a_file_that_ends_the_process_at_import_is_a_setup_error(tmp_path):

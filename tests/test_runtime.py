@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from autokernel.runtime import Buffer, Call, Kernel, Library, Program, ProgramModule, native
 from autokernel.runtime.build import BuildError, build
-from autokernel.runtime.executable import Executable, refresh_weights
+from autokernel.runtime.executable import Executable
 from autokernel.runtime.graph import GraphProgram
 from autokernel.runtime.memory import plan_offsets
+from autokernel.runtime.watch import refresh_weights
 
 SIZE = 64
 SOURCE = """

@@ -7,22 +7,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from autokernel.capture.neutral import whole_attention
+
 _PADDING_MASK = 1  # the mask_type of a (batch, keys) mask
 
 
-def spell_out(dynamo_graph: fx.GraphModule) -> fx.GraphModule:
+def spell_out(dynamo_graph: fx.GraphModule, neutral: bool) -> fx.GraphModule:
     fused = torch._transformer_encoder_layer_fwd
     if not dynamo_graph.graph.find_nodes(op="call_function", target=fused):
         return dynamo_graph
     graph = copy.deepcopy(dynamo_graph.graph)
     for node in graph.find_nodes(op="call_function", target=fused):
         node.target = _encoder_layer
+        node.update_kwarg("neutral", neutral)
     return fx.GraphModule(dynamo_graph, graph)
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, mask_type: int | None) -> Tensor:
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, mask_type: int | None, neutral: bool
+) -> Tensor:
     if mask is None:
-        return F.scaled_dot_product_attention(q, k, v)
+        return (whole_attention if neutral else F.scaled_dot_product_attention)(q, k, v)
     # As in the fused operator, any non-zero entry hides a key, and a row with no key left is NaN.
     hidden = (mask[:, None, None] if mask_type == _PADDING_MASK else mask) != 0
     return (q @ k.mT * q.shape[-1] ** -0.5).masked_fill(hidden, -math.inf).softmax(-1) @ v
@@ -49,11 +54,13 @@ def _encoder_layer(
     down_bias: Tensor,
     mask: Tensor | None = None,
     mask_type: int | None = None,
+    neutral: bool = False,
 ) -> Tensor:
     def attend(h: Tensor) -> Tensor:
         projections = zip(qkv_weight.split(width), qkv_bias.split(width), strict=True)
         q, k, v = (F.linear(h, *pair).unflatten(-1, (heads, -1)).transpose(1, 2) for pair in projections)
-        return F.linear(_attention(q, k, v, mask, mask_type).transpose(1, 2).flatten(2), out_weight, out_bias)
+        mixed = _attention(q, k, v, mask, mask_type, neutral)
+        return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias)
 
     def feed_forward(h: Tensor) -> Tensor:
         h = F.linear(h, up_weight, up_bias)

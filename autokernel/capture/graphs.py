@@ -13,11 +13,18 @@ from torch import fx
 from autokernel.capture.layout import channels_last
 from autokernel.capture.lowering import UnfaithfulError, inline_constants, require_own_storage, results
 from autokernel.capture.model_file import ModelFile
+from autokernel.capture.neutral import devices, even_out
 from autokernel.capture.operators import base, is_effect, is_getitem, is_view
 from autokernel.capture.printing import Namer, expression, label
 from autokernel.capture.recording import Recorder, Recording, first_line, snapshot
 from autokernel.capture.replay import Replay
-from autokernel.capture.simplify import returned_memory, same_layout, simplify, written_arguments
+from autokernel.capture.simplify import (
+    returned_memory,
+    same_layout,
+    simplify,
+    write_in_place,
+    written_arguments,
+)
 from autokernel.capture.tensors import spec_of
 from autokernel.core.graph import Graph, Statement, TensorSpec
 from autokernel.runtime.gate import trace
@@ -32,6 +39,7 @@ class CapturedGraph:
     names: dict[fx.Node, str]  # arguments and statements, in order
     kinds: dict[fx.Node, Kind]
     calls: list[list[torch.Tensor]]  # the real arguments of each call
+    for_gpu: bool
     specs: dict[str, TensorSpec] = field(default_factory=dict)  # as they were in a real run
 
     def arguments(self, call: int = 0) -> list[torch.Tensor]:
@@ -43,10 +51,25 @@ class CapturedGraph:
         return self.kinds[node] in ("weight", "constant")
 
 
-def capture(file: ModelFile, model: torch.nn.Module) -> tuple[list[CapturedGraph], list[str]]:
-    """The graphs of one call of the model, and notes on what was left out."""
+def capture(
+    file: ModelFile, model: torch.nn.Module, for_gpu: bool = False
+) -> tuple[list[CapturedGraph], list[str]]:
+    """The graphs of one call of the model, and notes on what was left out.
+
+    `for_gpu` asks for graphs that are the same on every device, wherever the model is.
+    """
     weight_names = _steady_weights(file, model)
-    recorder = Recorder(weight_names)
+    graphs, notes = _capture(file, model, Recorder(weight_names, for_gpu, neutral=for_gpu))
+    if for_gpu and notes:  # under autocast, say, only PyTorch's own choice of operators is faithful
+        own_graphs, own_notes = _capture(file, model, Recorder(weight_names, for_gpu, neutral=False))
+        if len(own_graphs) > len(graphs):
+            return own_graphs, own_notes
+    return graphs, notes
+
+
+def _capture(
+    file: ModelFile, model: torch.nn.Module, recorder: Recorder
+) -> tuple[list[CapturedGraph], list[str]]:
     inputs = file.inputs()
     try:
         with torch.no_grad():
@@ -59,7 +82,7 @@ def capture(file: ModelFile, model: torch.nn.Module) -> tuple[list[CapturedGraph
     for key, recording in recorder.recordings.items():
         try:
             if recording.calls:
-                graphs.append(_capture_graph(key, recording, weight_names))
+                graphs.append(_capture_graph(key, recording, recorder.weight_names))
         except Exception as error:
             refusals[key] = first_line(error)
     return graphs, [f"Graph {key} is left to PyTorch: {why}" for key, why in refusals.items()]
@@ -83,7 +106,11 @@ def _steady_weights(file: ModelFile, model: torch.nn.Module) -> dict[int, str]:
 
 def _capture_graph(key: str, recording: Recording, weight_names: Mapping[int, str]) -> CapturedGraph:
     graph = inline_constants(recording.aten_graph)
+    if recording.for_gpu:
+        even_out(graph)
     simplify(graph)
+    if recording.for_gpu:
+        write_in_place(graph)
     require_own_storage(graph)
     placeholders = recording.dynamo_graph.graph.find_nodes(op="placeholder")
     hints = [
@@ -112,11 +139,15 @@ def _describe(key: str, graph: fx.Graph, recording: Recording, hints: Sequence[s
         node: "input" if position in recording.varying or node in written else "weight"
         for position, node in enumerate(arguments)
     }
+    gpus = {device for node in graph.nodes for device in devices(node) if device.type != "cpu"}
+    if len(gpus) > 1:
+        raise UnfaithfulError("it uses more than one GPU")
+    astray = {node for node in graph.nodes if gpus and devices(node) - gpus and node.op != "output"}
     statements = []
     for node in graph.nodes:
         if node.op == "call_function":
             names[node] = namer.fresh(label(node))
-            kinds[node] = kind = _kind(node, kinds, returned)
+            kinds[node] = kind = _kind(node, kinds, returned, node in astray)
             reads = tuple(names[source] for source in node.all_input_nodes)
             statements.append(
                 Statement(name=names[node], expression=expression(node, names), reads=reads, kind=kind)
@@ -129,22 +160,24 @@ def _describe(key: str, graph: fx.Graph, recording: Recording, hints: Sequence[s
         written=tuple(names[node] for node in arguments if node in written),
         statements=tuple(statements),
         outputs=tuple(None if result is None else names[result] for result in results(graph)),
+        replayable=bool(gpus) and all(kinds[base(node)] == "constant" for node in astray),
     )
-    return CapturedGraph(record, names, kinds, recording.calls)
+    return CapturedGraph(record, names, kinds, recording.calls, recording.for_gpu)
 
 
 def _kind(
-    node: fx.Node, kinds: Mapping[fx.Node, Kind], returned: set[fx.Node]
+    node: fx.Node, kinds: Mapping[fx.Node, Kind], returned: set[fx.Node], leaves_gpu: bool
 ) -> Literal["constant", "view", "compute", "effect"]:
     if is_effect(node):
         return "effect"
     if is_view(node):
         return "view"
     # The caller may write to a result, so it is computed anew on each call.
-    if node in returned or any(is_getitem(user) and user in returned for user in node.users):
-        return "compute"
-    fixed = all(kinds[base(source)] in ("weight", "constant") for source in node.all_input_nodes)
-    return "constant" if fixed else "compute"
+    anew = node in returned or any(is_getitem(user) and user in returned for user in node.users)
+    if not anew and all(kinds[base(source)] in ("weight", "constant") for source in node.all_input_nodes):
+        return "constant"
+    is_part_of_effect = is_getitem(node) and kinds[node.all_input_nodes[0]] == "effect"
+    return "effect" if leaves_gpu or is_part_of_effect else "compute"
 
 
 def _replay_and_compare(captured: CapturedGraph, dynamo_graph: fx.GraphModule) -> None:
@@ -155,7 +188,8 @@ def _replay_and_compare(captured: CapturedGraph, dynamo_graph: fx.GraphModule) -
             captured.specs[name] = spec_of(result)
 
     expected_arguments, actual_arguments = captured.arguments(), captured.arguments()
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.no_grad(), torch.random.fork_rng(devices=gpus):
         expected = [*dynamo_graph(*expected_arguments), *expected_arguments]
     actual = [*Replay(captured.record)(actual_arguments, note_spec), *actual_arguments]
     for ours, theirs in zip(actual, expected, strict=True):
@@ -164,7 +198,9 @@ def _replay_and_compare(captured: CapturedGraph, dynamo_graph: fx.GraphModule) -
 
 
 def _resembles(ours: torch.Tensor | None, theirs: torch.Tensor | None) -> bool:
-    if ours is None or theirs is None or ours.dtype != theirs.dtype or not same_layout(ours, theirs):
+    if ours is None or theirs is None or not same_layout(ours, theirs):
+        return False
+    if (ours.dtype, ours.device) != (theirs.dtype, theirs.device):
         return False
     if not (theirs.is_floating_point() or theirs.is_complex()) or not theirs.numel():
         return torch.equal(ours, theirs)

@@ -1,13 +1,12 @@
 """Puts the activations of 2-D convolutions in channels-last order, which their kernels want."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import fx
 
 from autokernel.capture.lowering import results
-from autokernel.capture.operators import base, op_name, value
+from autokernel.capture.operators import base, evaluate, insert_call, op_name, value
 from autokernel.capture.simplify import returned_memory, same_layout, simplify
 
 aten = torch.ops.aten
@@ -51,7 +50,7 @@ def _propagate(node: fx.Node) -> None:
                 _read_copy(node, source, torch.channels_last)
     elif node.target in (aten.view.default, aten._unsafe_view.default) and not _can_view(node):
         _read_copy(node, node.all_input_nodes[0], torch.contiguous_format)
-    _evaluate(node)
+    evaluate(node)
 
 
 def _can_view(node: fx.Node) -> bool:
@@ -63,24 +62,12 @@ def _restore(output: fx.Node, result: fx.Node, original: torch.Tensor) -> None:
     """Returns a copy whose axes lie in memory in the original order."""
     order = list(original.dim_order())
     inverse = [order.index(axis) for axis in range(len(order))]
-    permuted = _insert(output, aten.permute.default, result, order)
-    dense = _insert(output, aten.clone.default, permuted, memory_format=torch.contiguous_format)
-    output.replace_input_with(result, _insert(output, aten.permute.default, dense, inverse))
+    permuted = insert_call(output, aten.permute.default, result, order)
+    dense = insert_call(output, aten.clone.default, permuted, memory_format=torch.contiguous_format)
+    output.replace_input_with(result, insert_call(output, aten.permute.default, dense, inverse))
 
 
 def _read_copy(reader: fx.Node, source: fx.Node, memory_format: torch.memory_format) -> None:
     reader.replace_input_with(
-        source, _insert(reader, aten.clone.default, source, memory_format=memory_format)
+        source, insert_call(reader, aten.clone.default, source, memory_format=memory_format)
     )
-
-
-def _insert(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args, kwargs)
-    _evaluate(node)
-    return node
-
-
-def _evaluate(node: fx.Node) -> None:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
-    node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]

@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from autokernel.capture.fast_paths import spell_out
+from autokernel.capture.neutral import keep_whole
 from autokernel.capture.operators import base, is_getitem, op_name
 
 _LITERAL_ELEMENTS = 1024
@@ -21,7 +22,7 @@ class UnfaithfulError(Exception):
     """Statements would not do what the graph does. The message completes "left to PyTorch: ..."."""
 
 
-def lower(dynamo_graph: fx.GraphModule, arguments: Sequence[Any]) -> fx.GraphModule:
+def lower(dynamo_graph: fx.GraphModule, arguments: Sequence[Any], neutral: bool) -> fx.GraphModule:
     """Must be called from a Dynamo back end. Writes to arguments become trailing `copy_` nodes."""
     for argument in arguments:
         if type(argument) not in (torch.Tensor, torch.nn.Parameter):
@@ -34,7 +35,8 @@ def lower(dynamo_graph: fx.GraphModule, arguments: Sequence[Any]) -> fx.GraphMod
         lowered.append((module, TracingContext.get().fw_metadata))
         return module
 
-    aot_module_simplified(spell_out(dynamo_graph), arguments, keep, keep_inference_input_mutations=True)  # type: ignore[arg-type]
+    plain = spell_out(keep_whole(dynamo_graph) if neutral else dynamo_graph, neutral)
+    aot_module_simplified(plain, arguments, keep, keep_inference_input_mutations=True)  # type: ignore[arg-type]
     module, metadata = lowered[0]
     _require_plain_calls(module.graph)
     if len(module.graph.find_nodes(op="placeholder")) != len(arguments):
@@ -55,8 +57,9 @@ def inline_constants(module: fx.GraphModule) -> fx.Graph:
         tensor = getattr(module, node.target)
         if tensor.numel() > _LITERAL_ELEMENTS:
             raise UnfaithfulError(f"it builds a tensor from {tensor.numel()} literal values")
+        options = {"dtype": tensor.dtype} | ({} if tensor.is_cpu else {"device": tensor.device})
         with module.graph.inserting_before(node):
-            literal = module.graph.call_function(torch.tensor, (tensor.tolist(),), {"dtype": tensor.dtype})
+            literal = module.graph.call_function(torch.tensor, (tensor.tolist(),), options)
         literal.meta = node.meta
         node.replace_all_uses_with(literal)
         module.graph.erase_node(node)

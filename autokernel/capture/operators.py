@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
+WHOLE = "autokernel"  # the namespace of stand-ins for composite ATen operators: see neutral.py
 _CONTRACTIONS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 _COPIES = {"clone", "_to_copy", "cat", "constant_pad_nd"}
 _SOFTMAXES = {"_softmax", "_safe_softmax"}
@@ -41,6 +42,7 @@ _FUSIBLE = {
     "native_group_norm",
     "native_layer_norm",
     "repeat",
+    "rms_norm",
     "stack",
     "tril",
     "triu",
@@ -63,6 +65,19 @@ def value(node: Node) -> torch.Tensor:
     """The node's fake result, or the first of several."""
     result = node.meta["val"]
     return result[0] if isinstance(result, list | tuple) else result
+
+
+def insert_call(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+    """A new node with its fake result. The graph's fake mode must be active."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    evaluate(node)
+    return node
+
+
+def evaluate(node: Node) -> None:
+    args, kwargs = map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+    node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 def is_getitem(node: Node) -> bool:
@@ -94,7 +109,7 @@ def is_effect(node: Node) -> bool:
         return False
     schema = node.target._schema
     # Nothing is known about a custom operator, and a standalone problem file could not call it.
-    if schema.is_mutable or not schema.returns or node.target.namespace not in ("aten", "prims"):
+    if schema.is_mutable or not schema.returns or node.target.namespace not in ("aten", "prims", WHOLE):
         return True
     if is_attention(node):
         return bool(operand(node, "dropout_p"))
@@ -102,7 +117,7 @@ def is_effect(node: Node) -> bool:
 
 
 def is_attention(node: Node) -> bool:
-    return op_name(node).startswith("_scaled_dot_product")
+    return op_name(node).lstrip("_").startswith("scaled_dot_product")
 
 
 def is_anchor(node: Node) -> bool:

@@ -28,7 +28,9 @@ def resolve(wanted: Placement) -> Placement:
         raise SetupError(f"--device {device} is unknown. Use auto, cpu, cuda or cuda:N.")
     if device != "cpu":
         _select_gpu(device)
-    return Placement(device=device, dtype=_DTYPES.get(wanted.dtype or ""))
+    return Placement(
+        device=device, dtype=_DTYPES.get(wanted.dtype or ""), for_gpu=wanted.for_gpu or device != "cpu"
+    )
 
 
 def _select_gpu(device: str) -> None:

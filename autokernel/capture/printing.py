@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from autokernel.capture.lowering import UnfaithfulError
-from autokernel.capture.operators import is_attention, is_getitem, op_name
+from autokernel.capture.operators import WHOLE, is_attention, is_getitem, op_name
 
 _RESERVED = {"torch", "aten", "self", *keyword.kwlist, *dir(builtins)}
 
@@ -41,12 +41,21 @@ def label(node: Node) -> str:
     return re.sub(r"native_|unsafe_|_legit.*|_with_indices", "", op_name(node)).strip("_") or "literal"
 
 
-def expression(node: Node, names: Mapping[Node, str]) -> str:
-    arguments = [_source(argument, names) for argument in node.args]
+def expression(node: Node, names: Mapping[Node, str], device: str | None = None) -> str:
+    """`device` is source to put for any device that the node names."""
+
+    def source(argument: object) -> str:
+        return device if device and isinstance(argument, torch.device) else _source(argument, names)
+
+    arguments = [source(argument) for argument in node.args]
     if is_getitem(node):
         return f"{arguments[0]}[{arguments[1]}]"
-    arguments += [f"{key}={_source(argument, names)}" for key, argument in node.kwargs.items()]
+    arguments += [f"{key}={source(argument)}" for key, argument in node.kwargs.items()]
     function = "torch.tensor" if node.target is torch.tensor else str(node.target)
+    if function.startswith(f"{WHOLE}."):
+        # The layout that was traced, which costs nothing where ATen's kernel gives it anyway.
+        layout = ".transpose(1, 2).contiguous().transpose(1, 2)" if is_attention(node) else ".contiguous()"
+        return f"aten{function.removeprefix(WHOLE)}({', '.join(arguments)}){layout}"
     prefix = "" if function.startswith(("aten.", "torch.")) else "torch.ops."
     return f"{prefix}{function}({', '.join(arguments)})"
 
@@ -63,6 +72,6 @@ def _source(argument: object, names: Mapping[Node, str]) -> str:
             return f"complex({_source(argument.real, names)}, {_source(argument.imag, names)})"
         case None | bool() | int() | str() | torch.dtype() | torch.layout() | torch.memory_format():
             return repr(argument)
-        case torch.device():
-            return f'torch.device("{argument}")'
+        case torch.device():  # with no index: a patch runs on whichever GPU holds the model
+            return f'torch.device("{argument.type}")'
     raise UnfaithfulError(f"it passes a {type(argument).__name__} to an operator")

@@ -26,6 +26,7 @@ def first_line(error: Exception) -> str:
 class Recording:
     dynamo_graph: fx.GraphModule
     aten_graph: fx.GraphModule
+    for_gpu: bool
     # The arguments of each call. Later calls keep their own weights, and share the rest with the first.
     calls: list[list[torch.Tensor]] = field(default_factory=list)
     varying: set[int] = field(default_factory=set)  # the positions that held anything but a weight
@@ -34,8 +35,8 @@ class Recording:
 class Recorder:
     """A Dynamo back end that runs each graph as it is."""
 
-    def __init__(self, weight_names: Mapping[int, str]) -> None:
-        self._weight_names = weight_names
+    def __init__(self, weight_names: Mapping[int, str], for_gpu: bool, neutral: bool) -> None:
+        self.weight_names, self._for_gpu, self._neutral = weight_names, for_gpu, neutral
         self.recordings: dict[str, Recording] = {}
         self.refusals: dict[str, str] = {}
 
@@ -43,7 +44,8 @@ class Recorder:
         key = fingerprint(dynamo_graph, example_inputs)
         if key not in self.recordings:
             try:
-                self.recordings[key] = Recording(dynamo_graph, lower(dynamo_graph, example_inputs))
+                aten_graph = lower(dynamo_graph, example_inputs, self._neutral)
+                self.recordings[key] = Recording(dynamo_graph, aten_graph, self._for_gpu)
             except Exception as error:  # whatever stops one graph must not cost the others
                 self.refusals[key] = first_line(error)
                 return dynamo_graph.forward
@@ -57,7 +59,7 @@ class Recorder:
     def _record(self, recording: Recording, arguments: Sequence[torch.Tensor]) -> None:
         kept = list(arguments)
         for position, argument in enumerate(arguments):
-            if id(argument) not in self._weight_names:
+            if id(argument) not in self.weight_names:
                 recording.varying.add(position)
                 kept[position] = recording.calls[0][position] if recording.calls else snapshot(argument)
         recording.calls.append(kept)

@@ -13,6 +13,7 @@ from autokernel.capture.partition import Partition, products
 from autokernel.capture.printing import Namer, expression, label
 from autokernel.core.graph import Occurrence, TensorSpec
 from autokernel.core.record import digest
+from autokernel.runtime.memory import placement
 
 _NAME_WORDS = 4
 
@@ -78,11 +79,16 @@ class Region:
         """The body of the problem's `forward`."""
         names = self.local_names
         returned = ", ".join(names[node] for node in self.outputs)
-        return [*(f"{names[node]} = {expression(node, names)}" for node in self.body), f"return {returned}"]
+        device = "x0.device" if self.graph.for_gpu else None
+        statements = [f"{names[node]} = {expression(node, names, device)}" for node in self.body]
+        return [*statements, f"return {returned}"]
 
     @cached_property
     def id(self) -> str:
-        return digest(repr((self.lines, [self.spec(node) for node in self.sources])))[:10]
+        specs: list[object] = [self.spec(node) for node in self.sources]
+        if self.graph.for_gpu:  # devices differ in the strides that they give to axes of size 1
+            specs = [(s.shape, placement(s.shape, s.strides), s.dtype) for s in map(self.spec, self.sources)]
+        return digest(repr((self.lines, specs)))[:10]
 
     @property
     def name(self) -> str:

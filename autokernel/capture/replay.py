@@ -1,5 +1,6 @@
 """Runs a graph's statements in order on real tensors."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from autokernel.core.graph import Graph
 
 Observer = Callable[[str, Any, float], object]  # a name, its value and the seconds that it took
+Wrapper = Callable[[str], contextlib.AbstractContextManager[object]]  # entered around the named statement
 
 
 class Replay:
@@ -30,15 +32,19 @@ class Replay:
         }
 
     @torch.no_grad()
-    def __call__(self, arguments: Sequence[torch.Tensor], observe: Observer) -> list[torch.Tensor | None]:
+    def __call__(
+        self, arguments: Sequence[torch.Tensor], observe: Observer, around: Wrapper = contextlib.nullcontext
+    ) -> list[torch.Tensor | None]:
         values: dict[str, Any] = {"torch": torch, "aten": torch.ops.aten}
         for name, argument in zip(self._graph.arguments, arguments, strict=True):
             values[name] = argument
             observe(name, argument, 0.0)
         for name, code in self._code.items():
-            start = time.perf_counter()
-            values[name] = eval(code, values)
-            observe(name, values[name], time.perf_counter() - start)
+            with around(name):
+                start = time.perf_counter()
+                values[name] = eval(code, values)
+                seconds = time.perf_counter() - start
+            observe(name, values[name], seconds)
             for freed in self._freed[name]:
                 del values[freed]
         return [None if name is None else values[name] for name in self._graph.outputs]

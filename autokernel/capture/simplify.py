@@ -2,10 +2,18 @@
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from autokernel.capture.lowering import results
 from autokernel.capture.operators import base, is_effect, is_getitem, op_name, value
 
+aten = torch.ops.aten
+
+_IN_PLACE = {
+    aten.index_copy.default: aten.index_copy_.default,
+    aten.index_put.default: aten.index_put_.default,
+}
+_WRITES = {"copy_", "index_copy_", "index_put_"}
 _ALIASES = {"alias", "detach", "view", "_unsafe_view", "expand", "slice"}
 _CLONES = {"clone", "lift_fresh_copy"}
 
@@ -40,7 +48,23 @@ def returned_memory(graph: fx.Graph) -> set[fx.Node]:
 
 
 def written_arguments(graph: fx.Graph) -> set[fx.Node]:
-    return {base(node.args[0]) for node in graph.nodes if op_name(node) == "copy_"}
+    return {base(node.args[0]) for node in graph.nodes if op_name(node) in _WRITES}
+
+
+def write_in_place(graph: fx.Graph) -> None:
+    """A few rows go straight into a key-value cache, where tracing copies all of it there and back."""
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        argument, updated = write.args[:2]
+        if (
+            updated.target in _IN_PLACE
+            and updated.args[0] is argument
+            and set(argument.users) == {updated, write}
+            and argument not in tree_leaves(updated.args[1:])
+            and updated not in returned_memory(graph)
+            and same_layout(value(updated), value(argument))
+        ):
+            updated.target = _IN_PLACE[updated.target]
+            graph.erase_node(write)
 
 
 def same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:

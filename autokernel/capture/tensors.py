@@ -39,6 +39,6 @@ def store(tensor: torch.Tensor, folder: Path) -> str:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
-        partial.write_bytes(safetensors.torch.save({"tensor": tensor.detach().contiguous()}))
+        partial.write_bytes(safetensors.torch.save({"tensor": tensor.detach().cpu().contiguous()}))
         partial.replace(path)
     return name

@@ -16,7 +16,8 @@ class Statement(Record):
 
     A *constant* depends on weights alone and is computed once per set of weights. A *view* costs nothing
     and is repeated in each region that reads it. An *effect* (a write to an input, a random draw, an
-    assertion) runs on every call, after every statement before it, and belongs to no region.
+    assertion, a GPU model's work on the CPU) runs on every call, after every statement before it, and
+    belongs to no region.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Graph(Record):
     written: tuple[str, ...]  # the arguments that it writes to
     statements: tuple[Statement, ...]  # in execution order
     outputs: tuple[str | None, ...]  # names, in Dynamo's order
+    replayable: bool = False  # all that a call does is done on one GPU, so a CUDA graph can repeat it
 
 
 class Occurrence(Record):

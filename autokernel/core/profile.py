@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from autokernel.core.graph import Graph, Occurrence
 from autokernel.core.problem import Problem
 from autokernel.core.record import Record
@@ -12,6 +14,7 @@ class Placement(Record):
 
     device: str = "cpu"  # "cpu", "cuda", "cuda:N", or "auto": a GPU if there is one
     dtype: str | None = None  # floating-point weights and inputs are cast to it
+    for_gpu: bool = False  # whether its kernels are for a GPU, even where the model has to run on the CPU
 
 
 class Hardware(Record):
@@ -24,6 +27,10 @@ class Hardware(Record):
     torch_version: str
     target: str | None = None  # a GPU's architecture, such as "sm_90"
 
+    @property
+    def details(self) -> str:
+        return self.target or f"{self.vector_isa}, {self.threads} threads"
+
 
 class Ceilings(Record):
     """The roofline's ceilings, as measured on this machine."""
@@ -31,6 +38,18 @@ class Ceilings(Record):
     flops_per_s: float
     memory_bytes_per_s: float
     cache_bytes_per_s: float
+    # On a GPU: of matrix products, by dtype, and "tf32". `flops_per_s` is the one of the model's dtype.
+    flops_by_dtype: dict[str, float] = Field(default_factory=dict)
+
+
+class GpuActivity(Record):
+    """What one call of the eager model asks of the GPU."""
+
+    launches: int  # kernels, copies and fills
+    busy_ms: float
+    launch_ms: float  # that the host spends in the calls that launch them
+    queue_ms: float  # from each launch to its start on the GPU, summed
+    idle_share: float  # of the wall time
 
 
 class Hotspot(Record):
@@ -51,6 +70,8 @@ class Hotspot(Record):
     bound: Literal["compute", "memory"]
     shapes: tuple[str, ...]
     source_lines: tuple[str, ...]
+    # On a GPU, `eager_ms` is time on the device, and this is the host's time for issuing the work.
+    host_ms: float | None = None
 
     @property
     def amdahl_speedup(self) -> float:
@@ -75,4 +96,5 @@ class Profile(Record):
     graphs: tuple[Graph, ...]
     hotspots: tuple[Hotspot, ...]  # the largest possible gain first
     placement: Placement = Placement()  # never "auto"
+    gpu: GpuActivity | None = None
     notes: tuple[str, ...] = ()  # what was left to PyTorch, and why

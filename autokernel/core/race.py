@@ -1,5 +1,9 @@
 """What the harness found out about a whole model."""
 
+from collections.abc import Mapping
+
+from pydantic import Field
+
 from autokernel.core.record import Record
 
 
@@ -14,6 +18,10 @@ class RaceResult(Record):
     optimized_ms: float
     speedup: float  # over the best baseline
     interval: tuple[float, float]
+    policy: str = ""  # on a GPU: how it was timed, the same for every contender
+    # For an fp32 model on a GPU: what merely turning TF32 on gives. It is less precise, so no baseline.
+    tf32_ms: dict[str, float] = Field(default_factory=dict)
+    extra_bytes: dict[str, int] = Field(default_factory=dict)  # that the patch holds between calls, by use
 
     @property
     def won(self) -> bool:
@@ -27,3 +35,9 @@ class ModelVerdict(Record):
     accepted: bool
     reason: str
     race: RaceResult | None = None
+
+
+def tell_memory(extra_bytes: Mapping[str, int]) -> str:
+    uses = {"prepared_weights": "prepared weights", "cuda_graphs": "CUDA graphs"}
+    parts = [f"{size / 1e6:,.2f} MB for {uses.get(use, use)}" for use, size in extra_bytes.items() if size]
+    return ", ".join(parts) or "no extra memory"

@@ -45,4 +45,5 @@ class Settings(Record):
 
     @property
     def placement(self) -> Placement:
-        return Placement(device="cpu" if self.backend == "cpp" else self.device, dtype=self.dtype)
+        for_gpu = self.backend != "cpp"
+        return Placement(device=self.device if for_gpu else "cpu", dtype=self.dtype, for_gpu=for_gpu)

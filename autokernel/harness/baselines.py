@@ -12,6 +12,7 @@ import torch._inductor.freezing
 from torch._dynamo.utils import counters
 
 from autokernel.core.errors import SetupError
+from autokernel.harness.tf32 import tf32_matmuls
 
 # By the name under which each is reported: Inductor's settings.
 BASELINES: dict[str, dict[str, Any]] = {
@@ -19,6 +20,13 @@ BASELINES: dict[str, dict[str, Any]] = {
     "torch.compile(model) with TORCHINDUCTOR_FREEZING=1 TORCHINDUCTOR_CPP_WRAPPER=1 "
     "TORCHINDUCTOR_MAX_AUTOTUNE=1": {"freezing": True, "cpp_wrapper": True, "max_autotune": True},
 }
+MAX_AUTOTUNE = 'torch.compile(model, mode="max-autotune")'
+GPU_BASELINES: dict[str, dict[str, Any]] = {
+    "torch.compile(model)": {},
+    MAX_AUTOTUNE: torch._inductor.list_mode_options("max-autotune"),  # with CUDA graphs
+}
+# Raced for information only. By name: the baseline that it repeats with TF32 on, or None for eager.
+WITH_TF32 = {"eager with TF32": None, f"{MAX_AUTOTUNE} with TF32": MAX_AUTOTUNE}
 _WARM_PASSES = 4
 # Contenders share the model's code objects, and with them Dynamo's count of recompiles.
 _RECOMPILE_LIMIT = 64
@@ -26,7 +34,7 @@ _RECOMPILE_LIMIT = 64
 
 def compile_baseline(name: str, model: torch.nn.Module, draws: Sequence[list[Any]]) -> Callable[..., Any]:
     """The compiled model, warm on every draw. Raises SetupError if it is not what its name says."""
-    settings = BASELINES[name]
+    settings = (BASELINES | GPU_BASELINES)[name]
     compiled = torch.compile(model, options=dict(settings))
     graphs_before = _graphs_compiled()
     # `options` reach only Inductor. Dynamo must see `freezing` too, or it hands over no weights to fold.
@@ -42,6 +50,15 @@ def compile_baseline(name: str, model: torch.nn.Module, draws: Sequence[list[Any
     if settings.get("freezing") and any(True for _ in model.parameters()) and not any(frozen):
         raise SetupError("freezing folded no weight")
     return compiled
+
+
+def with_tf32(name: str, model: torch.nn.Module, draws: Sequence[list[Any]]) -> Callable[..., Any]:
+    """One of WITH_TF32. Dynamo guards on the switch, so its code is not the baseline's."""
+    with tf32_matmuls(True), torch.no_grad():
+        repeated = WITH_TF32[name]
+        inner = compile_baseline(repeated, model, draws) if repeated else model
+        inner(*copy.deepcopy(draws[0]))
+    return tf32_matmuls(True)(lambda *inputs: inner(*inputs))
 
 
 def _warm(compiled: Callable[..., Any], draws: Sequence[list[Any]]) -> None:

@@ -14,7 +14,7 @@ import torch
 from autokernel.capture.model_file import ModelFile
 from autokernel.core.profile import Placement
 from autokernel.harness.model_check import ModelCheck
-from autokernel.harness.race import race_models
+from autokernel.harness.race import device_works, race_models
 from autokernel.runtime.fingerprint import fingerprint
 from autokernel.runtime.gate import trace
 
@@ -29,7 +29,7 @@ class ModelTrials:
         file = ModelFile(model_path, placement)
         model = file.build()
         sys.path.append(str(variants_folder))
-        self._folder = variants_folder
+        self._folder, self._device = variants_folder, torch.device(placement.device)
         self._check = ModelCheck(file, model)
         self._variants: dict[str, Graphs] = {}
         self._active: Graphs = {}
@@ -47,6 +47,9 @@ class ModelTrials:
             return "no kernel ran: the model has none of the graphs that the kernels replace"
         return None
 
+    def is_sound(self) -> bool:
+        return device_works(self._device)
+
     def race(self, variants: Mapping[str, str], seconds: float) -> dict[str, list[float]]:
         self._keep_only(variants.values())
         models = {name: functools.partial(self._run, variant) for name, variant in variants.items()}
@@ -54,7 +57,7 @@ class ModelTrials:
             for model in models.values():
                 for inputs in self._check.draws:
                     model(*copy.deepcopy(inputs))
-        return race_models(models, self._check.draws, seconds=seconds)
+        return race_models(models, self._check.draws, seconds=seconds, device=self._device)
 
     def _run(self, variant: str, *inputs: Any) -> Any:
         self._active = self._variants[variant]

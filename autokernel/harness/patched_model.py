@@ -1,21 +1,28 @@
 """Checks and races a patched model file. Lives in a Worker."""
 
+import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
 
 from autokernel.capture.model_file import ModelFile
 from autokernel.capture.placement import resolve
 from autokernel.core.errors import SetupError
 from autokernel.core.profile import Placement
 from autokernel.core.race import RaceResult
-from autokernel.harness.baselines import BASELINES, compile_baseline
+from autokernel.harness.baselines import BASELINES, GPU_BASELINES, WITH_TF32, compile_baseline, with_tf32
 from autokernel.harness.model_check import ModelCheck, without_patch
-from autokernel.harness.race import EAGER, PATCHED, race_models, summarise
+from autokernel.harness.race import EAGER, PATCHED, device_works, race_models, summarise
+from autokernel.harness.tf32 import tf32_is_on
+from autokernel.harness.timing import tf32_policy
 
 _RACE_S = 8
 _ROUNDS = 15
 _PATIENCE_S = 40
+_GPU_POLICY = "device events from idle to idle, launches included; L2 as the same model's last call left it"
 
 
 class PatchedModel:
@@ -37,6 +44,7 @@ class PatchedModel:
             Placement(device=device or recorded["device"], dtype=dtype or recorded["dtype"])
         )
         file.place(self._model)
+        self._device = torch.device(file.placement.device)
         self._check = ModelCheck(file, self._model)
         self._first_graphs: list[str] | None = None
         self._contenders: dict[str, Callable[..., Any]] = {
@@ -52,24 +60,48 @@ class PatchedModel:
             return f"no kernel ran: {reasons or 'the patch has none'}"
         return None
 
+    def notes(self) -> list[str]:
+        """What the check saw and did not reject."""
+        return self._check.notes
+
     def graphs_without_kernels(self) -> list[str]:
         """Those that the check met on the inputs that capture saw."""
         return self._first_graphs or []
 
     def baseline_names(self) -> list[str]:
-        return list(BASELINES)
+        if self._device.type == "cpu":
+            return list(BASELINES)
+        tensors = [*self._model.parameters(), *tree_leaves(self._check.draws[0])]
+        floats = [each for each in tensors if isinstance(each, torch.Tensor) and each.is_floating_point()]
+        is_fp32 = bool(floats) and max(floats, key=torch.numel).dtype == torch.float32
+        return [*GPU_BASELINES, *(WITH_TF32 if is_fp32 and not tf32_is_on() else ())]
 
     def add_baseline(self, name: str) -> None:
-        self._contenders[name] = compile_baseline(name, without_patch(self._model), self._check.draws)
+        make = with_tf32 if name in WITH_TF32 else compile_baseline
+        self._contenders[name] = make(name, without_patch(self._model), self._check.draws)
+
+    def is_sound(self) -> bool:
+        return device_works(self._device)
 
     def race(self, skipped: Mapping[str, str]) -> RaceResult:
         hits = self._kernels.stats()["hits"]
         samples = race_models(
-            self._contenders, self._check.draws, seconds=_RACE_S, rounds=_ROUNDS, patience_s=_PATIENCE_S
+            self._contenders,
+            self._check.draws,
+            seconds=_RACE_S,
+            device=self._device,
+            rounds=_ROUNDS,
+            patience_s=_PATIENCE_S,
         )
         if self._kernels.stats()["hits"] == hits:
             raise RuntimeError("no kernel ran during the race")
-        return summarise(samples, skipped)
+        details: dict[str, Any] = {
+            "tf32_ms": {name: statistics.median(samples.pop(name)) for name in WITH_TF32 if name in samples},
+            "extra_bytes": getattr(self._kernels, "extra_memory", dict)(),  # older patches lack it
+        }
+        if self._device.type == "cuda":
+            details["policy"] = f"{_GPU_POLICY}; {tf32_policy()}"
+        return summarise(samples, skipped).model_copy(update=details)
 
     def _call(self, *inputs: Any) -> Any:
         outputs = self._model(*inputs)

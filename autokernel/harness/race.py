@@ -3,14 +3,13 @@
 import copy
 import itertools
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from autokernel.core.race import RaceResult
-from autokernel.harness.timing import Contender, interleave, paired_speedup
+from autokernel.harness.timing import Contender, interleave, paired_speedup, stopwatch
 
 EAGER = "eager"
 PATCHED = "patched"
@@ -25,21 +24,31 @@ def race_models(
     draws: Sequence[list[Any]],
     *,
     seconds: float,
+    device: torch.device,
     rounds: int = _FEWEST_ROUNDS,
     patience_s: float = 0.0,
 ) -> dict[str, list[float]]:
     """Races for `seconds`, and on to `rounds` rounds if those fit in `patience_s`. Inputs rotate."""
     contenders = {name: _rotating(model, draws) for name, model in models.items()}
     with torch.no_grad():
-        start = time.perf_counter()
-        for contender in contenders.values():
-            contender()
-        calls_s = time.perf_counter() - start
+        calls_s = sum(map(stopwatch(device), contenders.values()))
         warm_turns = calls_s / len(contenders) < _LONG_CALL_S
         rounds = max(_FEWEST_ROUNDS, min(rounds, int(patience_s / (calls_s * (1 + warm_turns)))))
         return interleave(
-            contenders, seconds=seconds, min_rounds=rounds, turn_s=_TURN_S, warm_turns=warm_turns
+            contenders,
+            seconds=seconds,
+            min_rounds=rounds,
+            turn_s=_TURN_S,
+            warm_turns=warm_turns,
+            device=device,
         )
+
+
+def device_works(device: torch.device) -> bool:
+    try:
+        return bool(torch.ones(1, device=device).bernoulli_(1))  # a failed recording breaks random draws
+    except RuntimeError:
+        return False
 
 
 def summarise(samples_ms: Mapping[str, Sequence[float]], skipped: Mapping[str, str]) -> RaceResult:

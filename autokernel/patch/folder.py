@@ -8,6 +8,7 @@ from pathlib import Path
 
 from autokernel.core.errors import SetupError
 from autokernel.core.profile import Profile
+from autokernel.core.race import tell_memory
 from autokernel.core.record import digest
 from autokernel.patch.render import render
 
@@ -43,8 +44,9 @@ def folder_files(
     profile: Profile,
     kernel_files: Files,
     plain_graphs: Sequence[str] = (),
+    extra_bytes: Mapping[str, int] | None = None,
 ) -> dict[str, str]:
-    """`plain_graphs` are the model's graphs that have no kernels."""
+    """`plain_graphs` are the model's graphs that have no kernels. `extra_bytes` is from the race."""
     values = {
         "model_name": model_path.name,
         "folder": folder_name(model_path),
@@ -53,6 +55,8 @@ def folder_files(
         "signatures": [profile.signature],
         "graphs": graphs_with_kernels(kernel_files),
         "plain_graphs": sorted(plain_graphs),
+        "extra_memory": extra_bytes and tell_memory(extra_bytes),
+        "needs_nvcc": any("cuda_source=" in text for text in kernel_files.values()),
     }
     own = {name: render(name, **values) for name in ("README.md", "__init__.py", "load.py")}
     return {**own, **kernel_files, **runtime_files()}

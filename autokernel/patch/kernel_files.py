@@ -14,6 +14,7 @@ from autokernel.patch.plan import graph_module
 class Selection(NamedTuple):
     sources: Mapping[str, str]  # of the chosen candidates, by hotspot id
     inductor: bool = False  # whether the rest goes through Inductor rather than ATen
+    replay: bool = False  # whether the graphs that can be are replayed as CUDA graphs
 
     def choosing(self, hotspot: str, source: str | None) -> "Selection":
         """None leaves the hotspot to PyTorch."""
@@ -36,12 +37,13 @@ def kernel_files(profile: Profile, selection: Selection) -> dict[str, str]:
                 kernels[occurrence] = module
                 files[kernel_path(hotspot)] = _relocated(selection.sources[hotspot.id])
     for graph in profile.graphs:
-        if own := {
-            occurrence: module
-            for occurrence, module in kernels.items()
-            if occurrence.graph == graph.fingerprint
-        }:
-            files[f"graph_{graph.fingerprint}.py"] = graph_module(graph, own, selection.inductor)
+        own = {place: module for place, module in kernels.items() if place.graph == graph.fingerprint}
+        computes = any(statement.kind == "compute" for statement in graph.statements)
+        replay = selection.replay and graph.replayable and computes
+        if own or (replay and kernels):
+            files[f"graph_{graph.fingerprint}.py"] = graph_module(
+                graph, own, selection.inductor, replay, on_gpu=profile.hardware.device == "cuda"
+            )
             files["kernels/__init__.py"] = ""
     return files
 
@@ -55,14 +57,16 @@ def _module(hotspot: Hotspot) -> str:
 
 
 def stands_alone(source: str) -> bool:
-    """Whether the candidate needs no package but torch."""
+    """Whether the candidate needs no package but torch, and Triton, which comes with torch for a GPU."""
     modules: list[str] = []
     for node in ast.walk(ast.parse(_relocated(source))):
         if isinstance(node, ast.Import):
             modules += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and not node.level:
             modules.append(node.module or "")
-    return all(module.partition(".")[0] in {"torch", *sys.stdlib_module_names} for module in modules)
+    return all(
+        module.partition(".")[0] in {"torch", "triton", *sys.stdlib_module_names} for module in modules
+    )
 
 
 def _relocated(source: str) -> str:

@@ -24,17 +24,23 @@ class _Function:
         return kinds.count("compute") > 1 and "effect" not in kinds
 
 
-def graph_module(graph: Graph, kernels: Mapping[Occurrence, str], inductor: bool) -> str:
+def graph_module(
+    graph: Graph, kernels: Mapping[Occurrence, str], inductor: bool, replay: bool, on_gpu: bool
+) -> str:
     """The text of graph_<fingerprint>.py. `kernels` names a module for each replaced occurrence.
 
     With `inductor`, what no kernel covers is compiled instead of run operator by operator.
+    With `replay`, the whole program becomes a CUDA graph.
     """
     statements = _Statements(graph)
     results = list(dict.fromkeys(name for name in graph.outputs if name))
     units = _in_order(statements, kernels)
-    groups = [
-        list(group) for _, group in itertools.groupby(units, key=lambda unit: isinstance(unit, Occurrence))
-    ]
+
+    def sort(unit: Occurrence | Statement) -> object:
+        """An effect would keep its neighbours from Inductor."""
+        return Occurrence if isinstance(unit, Occurrence) else inductor and unit.kind
+
+    groups = [list(group) for _, group in itertools.groupby(units, key=sort)]
     if views := [name for name in results if statements.is_view(name)]:
         groups += [[]] if isinstance(groups[-1][0], Occurrence) else []
         groups[-1] += [statements.by_name[name] for name in views]
@@ -60,7 +66,8 @@ def graph_module(graph: Graph, kernels: Mapping[Occurrence, str], inductor: bool
         "graph.py",
         graph=graph,
         kernels=kernels,
-        inductor=inductor,
+        inductor=inductor and ("through_autotuned_inductor" if on_gpu else "through_inductor"),
+        replay=replay,
         modules=sorted(set(kernels.values())),
         prepare=prepare if prepare.writes else None,
         functions=[step for step in steps if isinstance(step, _Function)],

@@ -19,6 +19,7 @@ _PATCHED_MODEL = "autokernel.harness.patched_model:PatchedModel"
 _MODEL_TRIALS = "autokernel.harness.model_trials:ModelTrials"
 _STEP_LIMIT_S = 900
 _BASELINE_LIMIT_S = 1200
+_ANSWER_S = 60
 
 
 def judge_kernels(
@@ -30,7 +31,8 @@ def judge_kernels(
         copy = write_patched_copy(model_path, files, Path(root))
         verdict, plain_graphs = _judge(copy, progress, profile.placement.device, profile.placement.dtype)
     # Those graphs ran as they are in the check too. Naming them only stops them counting as misses.
-    return verdict, folder_files(model_path, profile, kernel_files, plain_graphs)
+    extra_bytes = verdict.race.extra_bytes if verdict.race else None
+    return verdict, folder_files(model_path, profile, kernel_files, plain_graphs, extra_bytes)
 
 
 def verify(
@@ -49,7 +51,7 @@ def _judge(
                 fault = contest.start()
             if fault is not None:
                 return ModelVerdict(accepted=False, reason=fault), []
-            plain_graphs = contest.call("graphs_without_kernels")
+            plain_graphs, notes = contest.call("graphs_without_kernels"), contest.call("notes")
             for name in contest.call("baseline_names"):
                 with progress.step(f"Compiling the baseline {name}"):
                     contest.add_baseline(name)
@@ -59,7 +61,7 @@ def _judge(
                 race = contest.call("race", contest.skipped)
         except WorkerError as error:
             return ModelVerdict(accepted=False, reason=f"the patched model failed: {_cause(error)}"), []
-    reason = "the outputs match the original model's on fresh inputs"
+    reason = "; ".join(["the outputs match the original model's on fresh inputs", *notes])
     return ModelVerdict(accepted=True, reason=reason, race=race), plain_graphs
 
 
@@ -84,12 +86,13 @@ class _Contest:
             self._worker.call("add_baseline", name, timeout_s=_BASELINE_LIMIT_S)
         except (WorkerError, SetupError, OSError) as error:
             self.skipped[name] = _cause(error)
-            if not self._worker.alive:
+            if not _is_sound(self._worker):
                 self._restart()
         else:
             self._compiled.append(name)
 
     def _restart(self) -> None:
+        self._worker.close()
         self._worker = _start(_PATCHED_MODEL)
         if fault := self.start():
             raise WorkerError(fault)
@@ -116,14 +119,22 @@ class Trials:
     def check(self, kernel_files: Files) -> str | None:
         """Why the whole model's outputs differ with these kernels, or None."""
         try:
-            return self._ready().call("check", self._write(kernel_files), timeout_s=_STEP_LIMIT_S)
+            return self._call("check", self._write(kernel_files))
         except WorkerError as error:
             return _cause(error)
 
     def race(self, variants: Mapping[str, Files], seconds: float) -> dict[str, list[float]]:
         """Milliseconds per call of the model, by variant and round. Raises WorkerError if one fails."""
         packages = {name: self._write(files) for name, files in variants.items()}
-        return self._ready().call("race", packages, seconds, timeout_s=_STEP_LIMIT_S + seconds)
+        return self._call("race", packages, seconds)
+
+    def _call(self, method: str, *args: object) -> Any:
+        worker = self._ready()
+        try:
+            return worker.call(method, *args, timeout_s=_STEP_LIMIT_S)
+        finally:
+            if not _is_sound(worker):
+                worker.close()
 
     def _ready(self) -> Worker:
         if self._worker is None or not self._worker.alive:
@@ -158,6 +169,14 @@ def _start(target: str) -> Worker:
     switches = {"AUTOKERNEL_DISABLE": "0", "AUTOKERNEL_STRICT": "0"}
     # No bytecode: it would land in the user's folders.
     return Worker(target, env={**environment_without_secrets(), **switches, "PYTHONDONTWRITEBYTECODE": "1"})
+
+
+def _is_sound(worker: Worker) -> bool:
+    """After an illegal access, every later use of the GPU in that process fails."""
+    try:
+        return worker.alive and worker.call("is_sound", timeout_s=_ANSWER_S)
+    except WorkerError:
+        return False
 
 
 def _load(worker: Worker, method: str, path: Path, *args: object) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import fx
@@ -20,6 +20,7 @@ class Cost(NamedTuple):
     flops: int
     weight_bytes: int
     activation_bytes: int
+    arithmetic: str = ""  # the key of its ceiling among a GPU's
 
 
 def region_cost(region: Region) -> Cost:
@@ -29,6 +30,7 @@ def region_cost(region: Region) -> Cost:
         flops=sum(map(_flops, region.operators)),
         weight_bytes=sum(read[node] for node in region.weights),
         activation_bytes=sum(read[node] for node in region.inputs) + written,
+        arithmetic=_arithmetic(max(region.operators, key=_flops)),
     )
 
 
@@ -57,16 +59,26 @@ def roofline(
     def rate(footprint: int) -> float:
         return ceilings.memory_bytes_per_s if footprint > cache else ceilings.cache_bytes_per_s
 
-    compute_s = cost.flops / ceilings.flops_per_s
+    compute_s = cost.flops / ceilings.flops_by_dtype.get(cost.arithmetic, ceilings.flops_per_s)
     memory_s = cost.weight_bytes / rate(working_set) + cost.activation_bytes / rate(cost.activation_bytes)
     return max(compute_s, memory_s) * 1e3, "compute" if compute_s > memory_s else "memory"
+
+
+def _arithmetic(node: fx.Node) -> str:
+    dtype = str(value(node).dtype).removeprefix("torch.")
+    backends: Any = torch.backends
+    library = backends.cudnn.conv if op_name(node) == "convolution" else backends.cuda.matmul
+    return "tf32" if dtype == "float32" and library.fp32_precision == "tf32" else dtype
 
 
 def _flops(node: fx.Node) -> int:
     if is_attention(node):
         # Grouped keys and values cost as much as one of each per query head.
         shapes = [value(operand(node, name)).shape for name in ("query", "key", "value")]
-        return sdpa_flop_count(*((*shapes[0][:-2], *shape[-2:]) for shape in shapes))
+        flops = sdpa_flop_count(*((*shapes[0][:-2], *shape[-2:]) for shape in shapes))
+        rows, keys = shapes[0][-2], shapes[1][-2]
+        seen = sum(min(row + 1, keys) for row in range(rows)) if operand(node, "is_causal") else rows * keys
+        return flops * seen // max(1, rows * keys)
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
     formula = flop_registry.get(getattr(node.target, "overloadpacket", None))
     return formula(*args, **kwargs, out_val=node.meta["val"]) if formula else 0

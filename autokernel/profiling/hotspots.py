@@ -28,13 +28,13 @@ def rank_hotspots(
             equal.setdefault(region.id, []).append(region)
     working_set = working_set_bytes(graphs)
     problems = write_problems([regions[0] for regions in equal.values()], folder, working_set)
-    hotspots = []
+    hotspots, whole_ms = [], times.whole_ms
     for regions in equal.values():
         first = regions[0]
         calls = sum(region.graph.record.calls for region in regions)
-        total_ms = sum(region.graph.record.calls * times.region_ms(region) for region in regions)
+        total_ms = times.total_ms(regions)
         cost = region_cost(first)
-        floor_ms, bound = roofline(cost, ceilings, working_set, cache_bytes())
+        floor_ms, bound = roofline(cost, ceilings, working_set, cache_bytes(device))
         hotspots.append(
             Hotspot(
                 id=first.id,
@@ -42,9 +42,9 @@ def rank_hotspots(
                 grain="coarse" if first.parts else "fine",
                 parts=tuple(part.id for part in first.parts),
                 occurrences=tuple(region.occurrence() for region in regions),
-                problem=problems[first.id].model_copy(update={"device": device.type}),
+                problem=problems[first.id].model_copy(update={"device": str(device)}),
                 calls=calls,
-                share=total_ms / times.whole_ms,
+                share=total_ms / whole_ms,
                 eager_ms=total_ms / calls,
                 floor_ms=floor_ms,
                 flops=cost.flops,
@@ -52,6 +52,7 @@ def rank_hotspots(
                 bound=bound,
                 shapes=tuple(_shape(first.spec(node)) for node in first.sources),
                 source_lines=_source_lines(regions),
+                host_ms=times.host_ms(regions) / calls if times.gpu else None,
             )
         )
     return sorted(hotspots, key=lambda hotspot: -hotspot.amdahl_speedup)

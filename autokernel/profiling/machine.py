@@ -9,7 +9,9 @@ import torch
 
 from autokernel.core.errors import SetupError
 from autokernel.core.profile import Ceilings
+from autokernel.harness.gpu_timing import l2_bytes
 from autokernel.harness.timing import Contender, interleave
+from autokernel.profiling.gpu_ceilings import gpu_ceilings
 from autokernel.runtime import Buffer, Kernel, Program
 from autokernel.runtime.build import BuildError
 from autokernel.runtime.executable import Executable
@@ -25,18 +27,22 @@ _CACHED_PASSES = 2000
 
 
 @functools.cache
-def cache_bytes() -> int:
-    """The size of the processor's last cache."""
+def cache_bytes(device: torch.device) -> int:
+    """The size of the device's last cache."""
+    if device.type == "cuda":
+        return l2_bytes(device)
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     return max((int(size.read_text().rstrip("K\n")) << 10 for size in sizes), default=_USUAL_CACHE_BYTES)
 
 
-def measure_ceilings() -> Ceilings:
-    """The best of several runs on torch's threads: noise only ever lowers a rate."""
+def measure_ceilings(device: torch.device, dtype: str) -> Ceilings:
+    """The best of several runs, on a CPU on torch's threads: noise only ever lowers a rate."""
+    if device.type == "cuda":
+        return gpu_ceilings(device, dtype)
     threads = torch.get_num_threads()
     cached = _CACHED_BLOCKS * _BLOCK_FLOATS
     uncached = _BLOCK_FLOATS * max(
-        _CACHED_BLOCKS, min(8 * cache_bytes(), 1 << 30) // (4 * _BLOCK_FLOATS * threads)
+        _CACHED_BLOCKS, min(8 * cache_bytes(device), 1 << 30) // (4 * _BLOCK_FLOATS * threads)
     )
     data = arena(4 * uncached * threads).view(torch.float32).fill_(0.5)
     loops = {
@@ -56,7 +62,8 @@ def measure_ceilings() -> Ceilings:
 
 
 def highest(measured: Sequence[Ceilings]) -> Ceilings:
-    return Ceilings(**{rate: max(getattr(each, rate) for each in measured) for rate in Ceilings.model_fields})
+    rates = ("flops_per_s", "memory_bytes_per_s", "cache_bytes_per_s")
+    return measured[0].model_copy(update={rate: max(getattr(m, rate) for m in measured) for rate in rates})
 
 
 def _loop(name: str, data: torch.Tensor, *sizes: int) -> Contender:

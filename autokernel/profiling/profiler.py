@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves
 
-from autokernel.capture.graphs import CapturedGraph, capture
+from autokernel.capture.graphs import capture
 from autokernel.capture.identity import source_hashes, weights_hash
 from autokernel.capture.model_file import ModelFile
 from autokernel.capture.placement import resolve
@@ -37,20 +37,14 @@ class Profiler:
         return self._identity, describe_hardware(self._device)
 
     def capture(self) -> None:
-        self._ceilings = [measure_ceilings()]
-        self._graphs: list[CapturedGraph] = []
-        self._notes = [
-            f"The model is on {self._device.type}, but kernels are generated and timed for CPU tensors only. "
-            "The ceilings are the CPU's. Move the model and its inputs to the CPU to optimize it there."
-        ]
-        if self._device.type == "cpu":
-            self._graphs, self._notes = capture(self._file, self._model)
+        self._ceilings = [measure_ceilings(self._device, self._dtype)]
+        self._graphs, self._notes = capture(self._file, self._model, self._placement.for_gpu)
 
     def profile(self, folder: Path) -> Profile:
-        # Taken at three moments: a neighbour on a shared machine can halve every rate for seconds.
-        self._ceilings.append(measure_ceilings())
-        times = measure(self._run_model, self._graphs)
-        ceilings = highest([*self._ceilings, measure_ceilings()])
+        self._measure_ceilings_again()
+        times = measure(lambda: self._file.run(self._model, self._inputs), self._graphs, self._device)
+        self._measure_ceilings_again()
+        ceilings = highest(self._ceilings)
         return Profile(
             identity=self._identity,
             hardware=describe_hardware(self._device),
@@ -61,10 +55,11 @@ class Profiler:
             graphs=tuple(graph.record for graph in self._graphs),
             hotspots=tuple(rank_hotspots(self._graphs, times, ceilings, folder, self._device)),
             placement=self._placement,
-            notes=tuple(self._notes),
+            gpu=times.gpu,
+            notes=(*self._notes, *times.notes),
         )
 
-    def _run_model(self) -> None:
-        self._file.run(self._model, self._inputs)
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+    def _measure_ceilings_again(self) -> None:
+        """A neighbour on a shared processor can halve every rate for seconds."""
+        if self._device.type == "cpu":
+            self._ceilings.append(measure_ceilings(self._device, self._dtype))

@@ -2,24 +2,15 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from . import memory, native
 from .link import link
 from .program import Program
 from .stages import Values, make_stages
-
-_SAMPLES_PER_WEIGHT = 8
-_epoch = 0
-
-
-def refresh_weights() -> None:
-    """Makes every program prepare its weights again at its next call."""
-    global _epoch
-    _epoch += 1
+from .watch import Watch
 
 
 class Executable:
@@ -31,6 +22,8 @@ class Executable:
         made = {name for step in linked.prepare for name in step.writes}
         used = {name for step in linked.steps for name in step.reads}.union(program.outputs)
         self._prepared_names = sorted(made & used)
+        sources = {name for step in linked.prepare for name in step.reads}
+        self._packed = [position for position, name in enumerate(program.weights) if name in sources]
         self._prepare = make_stages(linked.prepare, program.weights, self._prepared_names, long_lived=True)
         self.stages = make_stages(
             linked.steps, {*program.inputs, *program.weights, *self._prepared_names}, program.outputs
@@ -44,22 +37,37 @@ class Executable:
             ]
             for stage in self.stages
         ]
-        self._bindings: dict[tuple[int, ...], _Binding] = {}
+        self._bindings: dict[tuple[int, ...], Binding] = {}
         self._lock = threading.Lock()
 
     @property
     def prepared_bytes(self) -> int:
-        values = [
-            binding.constants[name] for binding in self._bindings.values() for name in self._prepared_names
-        ]
-        return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
+        """What it holds beside the weights themselves."""
+        total = 0
+        for binding in self.bindings:
+            weights = {binding.constants[name].untyped_storage().data_ptr() for name in self.program.weights}
+            held = (tensor for name in self._prepared_names for tensor in _tensors(binding.constants[name]))
+            own = {t.data_ptr(): t.nbytes for t in held if t.untyped_storage().data_ptr() not in weights}
+            total += sum(own.values())
+        return total
+
+    @property
+    def bindings(self) -> list["Binding"]:
+        return list(self._bindings.values())
 
     def __call__(self, inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]) -> list[Any]:
+        return self.run(self.bind(weights), inputs)
+
+    def bind(self, weights: Sequence[torch.Tensor], ask_gpu: bool = False) -> "Binding":
+        """With `ask_gpu`, weights on a GPU are sampled too if they were packed. That waits for the GPU."""
         key = tuple(map(id, weights))
         binding = self._bindings.get(key)
-        if binding is None or not binding.watch.unchanged(weights):
+        if binding is None or not binding.watch.unchanged(weights, ask_gpu):
             del binding  # so that old and new packed weights are not held together
-            binding = self._bind(key, weights)
+            binding = self._bind(key, weights, ask_gpu)
+        return binding
+
+    def run(self, binding: "Binding", inputs: Sequence[torch.Tensor]) -> list[Any]:
         values = binding.constants.copy()
         values.update(zip(self.program.inputs, inputs, strict=True))
         for run, spent in zip(binding.runners, self._spent, strict=True):
@@ -68,17 +76,19 @@ class Executable:
                 del values[name]
         return [values[name] for name in self.program.outputs]
 
-    def _bind(self, key: tuple[int, ...], weights: Sequence[torch.Tensor]) -> "_Binding":
+    def _bind(self, key: tuple[int, ...], weights: Sequence[torch.Tensor], ask_gpu: bool) -> "Binding":
         with self._lock, torch.no_grad():
-            if key in self._bindings and self._bindings[key].watch.unchanged(weights):
+            if key in self._bindings and self._bindings[key].watch.unchanged(weights, ask_gpu):
                 return self._bindings[key]
             self._bindings.pop(key, None)
-            watch = _Watch(weights)
+            watch = Watch(weights, [weights[position] for position in self._packed] if ask_gpu else [])
             # Aliases keep the memory alive but not the parameters, whose end frees the binding.
             aliases = dict(zip(self.program.weights, (weight.detach() for weight in weights), strict=True))
             values = aliases.copy()
             for stage in self._prepare:
                 stage.bind({})(values)
+            if ask_gpu:  # the next call may come on another stream
+                torch.cuda.current_stream().synchronize()
             constants = {name: values[name] for name in self._prepared_names} | aliases
             owner = weakref.ref(self)
 
@@ -87,46 +97,20 @@ class Executable:
                     executable._bindings.pop(key, None)
 
             endings = [weakref.ref(weight, forget) for weight in weights]
-            binding = self._bindings[key] = _Binding(self, constants, watch, endings)
+            binding = self._bindings[key] = Binding(self, constants, watch, endings)
             return binding
 
 
-class _Binding:
-    def __init__(
-        self, executable: Executable, constants: Values, watch: "_Watch", endings: list[Any]
-    ) -> None:
+class Binding:
+    """A program's hold on one set of weights. It ends when one of them changes or is freed."""
+
+    def __init__(self, executable: Executable, constants: Values, watch: Watch, endings: list[Any]) -> None:
         self.constants, self.watch, self._endings = constants, watch, endings
         self.runners = [stage.bind(constants) for stage in executable.stages]
 
 
-class _Watch:
-    """Notices changed weights. Samples catch writes that leave no version, as those through `.data`."""
-
-    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        self._versioned = [position for position, weight in enumerate(weights) if not weight.is_inference()]
-        self._samples = native.table([number for weight in weights for number in _sample_spans(weight)])
-        self._marks, self._checksum = self._read_marks(weights), self._read_samples()
-
-    def unchanged(self, weights: Sequence[torch.Tensor]) -> bool:
-        # Addresses first: the samples of a weight that has moved may lie in freed memory.
-        return self._read_marks(weights) == self._marks and self._read_samples() == self._checksum
-
-    def _read_marks(self, weights: Sequence[torch.Tensor]) -> tuple[int, list[int], list[int]]:
-        addresses = [weight.data_ptr() for weight in weights]
-        return _epoch, addresses, [weights[position]._version for position in self._versioned]
-
-    def _read_samples(self) -> int:
-        return native.checksum(self._samples) if self._samples else 0
-
-
-def _sample_spans(weight: torch.Tensor) -> list[int]:
-    """Address and length of a few places, spread by the golden ratio so that they share no row or column."""
-    size = memory.span(weight.shape, weight.stride()) * weight.element_size()
-    if not size or not weight.is_cpu:
-        return []
-    length = min(8, size)
-    offsets = {
-        int((sample * 0.618034 % 1) * (size // length)) * length for sample in range(_SAMPLES_PER_WEIGHT)
-    }
-    offsets.add(size - length)
-    return [number for offset in sorted(offsets) for number in (weight.data_ptr() + offset, length)]
+def _tensors(prepared: object) -> Iterator[torch.Tensor]:
+    if isinstance(prepared, torch.Tensor):
+        yield prepared
+    elif isinstance(prepared, torch.nn.Module):  # a candidate that is no program has a copy of its weights
+        yield from (*prepared.parameters(), *prepared.buffers())

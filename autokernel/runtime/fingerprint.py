@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import hashlib
+import re
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -23,7 +24,10 @@ def fingerprint(graph_module: GraphModule, example_inputs: Sequence[Any]) -> str
             lines.append(f"{_layout(value)} is input {first_position.setdefault(id(value), position)}")
         else:
             lines.append(_describe(value, {}))
-    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+    # GPUs are numbered as they appear, so that it does not matter which one holds the model.
+    gpus: dict[str, str] = {}
+    text = re.sub(r"cuda:\d+", lambda found: gpus.setdefault(found[0], f"gpu {len(gpus)}"), "\n".join(lines))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def call_signature(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
@@ -35,7 +39,7 @@ def call_signature(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
 def _argument(value: Any) -> str:
     match value:
         case torch.Tensor():
-            return _layout(value)
+            return _layout(value).partition(":")[0]  # without the GPU's number
         case None | int() | float() | str():
             return repr(value)
         case tuple() | list():
@@ -82,6 +86,8 @@ def _describe(value: Any, positions: Mapping[Node, int]) -> str:
             return f"slice{_describe((value.start, value.stop, value.step), positions)}"
         case torch.Tensor():
             return f"{_layout(value)} = {_content_hash(value)}"
+        case torch.device() if value.type == "cuda":
+            return str(value)
         case GraphModule():
             return "{" + "; ".join(_graph_lines(value)) + "}"
         case torch.nn.Module():

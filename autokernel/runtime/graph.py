@@ -2,18 +2,24 @@
 
 import functools
 import warnings
+import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .executable import Executable
+from .executable import Binding, Executable
 from .miss import MissWarning
 from .program import Program
+from .replay import Replayer
 
 
 class GraphProgram:
-    """A program as a function of a Dynamo graph's `arguments`: its inputs and weights, mixed."""
+    """A program as a function of a Dynamo graph's `arguments`: its inputs and weights, mixed.
+
+    With `replay`, its launches are recorded in a CUDA graph for each set of weights.
+    """
 
     def __init__(
         self,
@@ -21,32 +27,70 @@ class GraphProgram:
         arguments: Sequence[str],
         written: Sequence[str],
         results: Sequence[str | None],
+        replay: bool = False,
     ) -> None:
         self._executable = Executable(program)
         self._inputs, self._weights, self._written = (
             [arguments.index(name) for name in names] for names in (program.inputs, program.weights, written)
         )
         self._results = [None if name is None else program.outputs.index(name) for name in results]
+        self._written_inputs = [place for place, name in enumerate(program.inputs) if name in written]
+        self._replay = replay
+        self._replayers: weakref.WeakKeyDictionary[Binding, Replayer] = weakref.WeakKeyDictionary()
+        self._last_sharing: tuple[list[int], bool] = [], False
+
+    @property
+    def prepared_bytes(self) -> int:
+        return self._executable.prepared_bytes
+
+    @property
+    def replay_bytes(self) -> int:
+        return sum(replayer.held_bytes for replayer in list(self._replayers.values()))
 
     def writes_to_shared_memory(self, values: Sequence[torch.Tensor]) -> bool:
-        """The program writes to arguments last, so an alias of one would be read too early."""
+        """The program orders its writes as if no argument had an alias."""
         if not self._written:
             return False
-        storages = [value.untyped_storage().data_ptr() for value in values]
-        return any(storages[place] and storages.count(storages[place]) > 1 for place in self._written)
+        addresses, (known, shares) = [value.data_ptr() for value in values], self._last_sharing
+        if addresses != known:
+            storages = [value.untyped_storage().data_ptr() for value in values]
+            counts = Counter(storages)
+            shares = any(storages[place] and counts[storages[place]] > 1 for place in self._written)
+            self._last_sharing = addresses, shares
+        return shares
 
     def __call__(self, *values: torch.Tensor) -> tuple[Any, ...]:
         inputs, weights = (
             [values[place] for place in self._inputs],
             [values[place] for place in self._weights],
         )
-        outputs = self._executable(inputs, weights)
+        gpu = _gpu_of(values)
+        if gpu is None:
+            outputs = self._executable(inputs, weights)
+        else:
+            with torch.cuda.device(gpu):  # statements that make a tensor make it on the current GPU
+                outputs = self._run_on_gpu(gpu, inputs, weights)
         return tuple(None if place is None else outputs[place] for place in self._results)
 
+    def _run_on_gpu(self, gpu: torch.device, inputs: list[Any], weights: list[Any]) -> Sequence[Any]:
+        if torch.cuda.is_current_stream_capturing():  # the caller is recording a graph of its own
+            return self._executable(inputs, weights)
+        binding = self._executable.bind(weights, ask_gpu=True)
+        launch = functools.partial(self._executable.run, binding)
+        if not self._replay:
+            return launch(inputs)
+        if binding not in self._replayers:
+            self._replayers[binding] = Replayer(gpu, self._written_inputs, binding.constants.values())
+        return self._replayers[binding](launch, inputs)
 
-def through_inductor(function: Callable[..., Any]) -> Callable[..., Any]:
+
+def _gpu_of(values: Sequence[torch.Tensor]) -> torch.device | None:
+    return next((value.device for value in values if value.is_cuda), None)
+
+
+def through_inductor(function: Callable[..., Any], mode: str | None = None) -> Callable[..., Any]:
     """`function`, which has no effects, compiled. Where Inductor cannot build, it runs as it is."""
-    current = torch.compile(function, dynamic=False)
+    current = torch.compile(function, dynamic=False, mode=mode)
 
     @functools.wraps(function)
     def run(*args: Any) -> Any:
@@ -59,3 +103,8 @@ def through_inductor(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args)
 
     return run
+
+
+def through_autotuned_inductor(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a GPU, where Inductor times its own products against cuBLAS. The program records the graph."""
+    return through_inductor(function, "max-autotune-no-cudagraphs")

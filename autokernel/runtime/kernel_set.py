@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from .build import BuildError
+from .chip import wrong_cpu, wrong_gpu
 from .fingerprint import fingerprint
 from .graph import GraphProgram
+from .memory import scratch_bytes
 from .miss import Miss, MissError, MissWarning
 from .native import load_team
 
@@ -53,7 +55,7 @@ class KernelSet:
         self._plain_graphs = plain_graphs
         self._signatures = signatures
         self._loaded: dict[str, GraphFunction | Miss] = {}
-        self._wrong_cpu = _wrong_cpu(vector_isa)
+        self._wrong_cpu = None if target else wrong_cpu(vector_isa)
         self._hits = 0
         self._misses: Counter[str] = Counter()
         self._counting = threading.Lock()
@@ -63,6 +65,15 @@ class KernelSet:
         """Calls that ran kernels, and calls that ran original code, by kind of miss."""
         with self._counting:
             return {"hits": self._hits, "misses": dict(self._misses)}
+
+    def extra_memory(self) -> dict[str, int]:
+        """The bytes that are held between calls, beside the model's own, over all instances."""
+        programs = [found for found in list(self._loaded.values()) if isinstance(found, GraphProgram)]
+        return {
+            "prepared_weights": sum(program.prepared_bytes for program in programs),
+            "scratch": scratch_bytes(),
+            "cuda_graphs": sum(program.replay_bytes for program in programs),
+        }
 
     def refusal(self, signature: str) -> Miss | None:
         if signature not in self._signatures:
@@ -98,17 +109,24 @@ class KernelSet:
         needs_gradients = torch.is_grad_enabled() and any(
             isinstance(value, torch.Tensor) and value.requires_grad for value in example_inputs
         )
-        gradients = Miss("gradients", "a tensor of the model requires gradients") if needs_gradients else None
+        refusal = Miss("gradients", "a tensor of the model requires gradients") if needs_gradients else None
+        if self._target and not refusal:
+            refusal = wrong_gpu(self._target, example_inputs)
 
         def run(*args: Any) -> Any:
-            found = gradients or self._find(name)
+            found = refusal or self._find(name)
             if isinstance(found, GraphProgram) and found.writes_to_shared_memory(args):
                 found = Miss("inputs", "the model writes to a tensor that shares memory with another")
             record = self._thread.record
             record.graphs += 1
             if callable(found):
-                record.ran_kernels = True
-                return found(*args)
+                try:
+                    results = found(*args)
+                except BuildError as error:  # a GPU's kernels are built at their first launch
+                    found = self._loaded[name] = Miss("build", str(error))
+                else:
+                    record.ran_kernels = True
+                    return results
             record.miss = record.miss or found
             return graph_module.forward(*args)
 
@@ -122,15 +140,9 @@ class KernelSet:
             return Miss("graph", "this call's graph differs from the verified ones")
         if name not in self._loaded:
             try:
-                load_team()  # or a missing compiler would show only in the middle of a call
+                if not self._target:
+                    load_team()  # or a missing compiler would show only in the middle of a call
                 self._loaded[name] = importlib.import_module(f"{self._package}.graph_{name}").load()
             except (BuildError, ImportError, OSError) as error:
                 self._loaded[name] = Miss("build", str(error))
         return self._loaded[name]
-
-
-def _wrong_cpu(verified_isa: str) -> Miss | None:
-    isa = torch.backends.cpu.get_cpu_capability()
-    if isa == verified_isa:
-        return None
-    return Miss("cpu", f"this processor has {isa}, but the kernels were verified with {verified_isa}")

@@ -25,6 +25,11 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+def block(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat view from the tensor's first element to its last, gaps included."""
+    return tensor.as_strided([span(tensor.shape, tensor.stride())], [1])
+
+
 def aligned_bytes(buffer: Buffer) -> int:
     return -(-span(buffer.shape, strides_of(buffer)) * buffer.dtype.itemsize // ALIGNMENT) * ALIGNMENT
 
@@ -79,6 +84,10 @@ def borrow_scratch(size: int) -> torch.Tensor:
 
 def return_scratch(scratch: torch.Tensor) -> None:
     _idle_scratch.append(scratch)
+
+
+def scratch_bytes() -> int:
+    return sum(scratch.nbytes for scratch in _idle_scratch)
 
 
 def plan_offsets(sizes: Mapping[str, int], lifetimes: Mapping[str, range]) -> tuple[dict[str, int], int]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from autokernel.cli.console import make_console, say
 from autokernel.cli.views.printing import print_json, print_table
-from autokernel.core.race import ModelVerdict, RaceResult
+from autokernel.core.race import ModelVerdict, RaceResult, tell_memory
 from autokernel.pipeline.outcome import tell_verdict
 
 if TYPE_CHECKING:
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 _RESULT_KEYS = {"eager_ms", "compile_ms", "optimized_ms", "speedup", "interval"}
+_DETAIL_KEYS = {"best_baseline", "skipped", "policy", "tf32_ms", "extra_bytes"}
 
 
 def show(verdict: ModelVerdict, as_json: bool) -> None:
@@ -22,6 +23,7 @@ def show(verdict: ModelVerdict, as_json: bool) -> None:
             reason=verdict.reason,
             won=verdict.race is not None and verdict.race.won,
             result=race_json(verdict.race),
+            details=verdict.race and verdict.race.model_dump(include=_DETAIL_KEYS),
             outcome=tell_verdict(verdict),
         )
     console = make_console()
@@ -42,3 +44,9 @@ def print_race(console: "Console", race: RaceResult | None) -> None:
     print_table(console, ("Whole model", "Median ms>"), rows)
     for name, why in race.skipped.items():
         say(console, f"Skipped {name}: {why}")
+    for name, time_ms in race.tf32_ms.items():
+        say(console, f"Less precise, so no baseline: {name} takes {time_ms:.4g} ms.")
+    if race.policy:
+        say(console, f"Timed by {race.policy}.")
+    if race.extra_bytes:
+        say(console, f"Between calls the patch holds {tell_memory(race.extra_bytes)}.")

@@ -1,0 +1,69 @@
+"""Notices changed weights. Samples catch writes that leave no version, as those through `.data`."""
+
+from collections.abc import Sequence
+
+import torch
+
+from . import memory, native
+
+_SAMPLES_PER_WEIGHT = 8
+_epoch = 0
+
+
+def refresh_weights() -> None:
+    """Makes every program prepare its weights again at its next call."""
+    global _epoch
+    _epoch += 1
+
+
+class Watch:
+    """Of the weights on a GPU, only the `packed` ones are sampled: the others are read where they lie."""
+
+    def __init__(self, weights: Sequence[torch.Tensor], packed: Sequence[torch.Tensor]) -> None:
+        self._versioned = [position for position, weight in enumerate(weights) if not weight.is_inference()]
+        self._samples = native.table([number for weight in weights for number in _sample_spans(weight)])
+        self._marks, self._checksum = self._read_marks(weights), self._read_samples()
+        self._gpu_samples = DeviceSamples([weight for weight in packed if weight.is_cuda])
+
+    def unchanged(self, weights: Sequence[torch.Tensor], ask_gpu: bool) -> bool:
+        # Addresses first: the samples of a weight that has moved may lie in freed memory.
+        return (
+            self._read_marks(weights) == self._marks
+            and self._read_samples() == self._checksum
+            and (not ask_gpu or self._gpu_samples.unchanged())
+        )
+
+    def _read_marks(self, weights: Sequence[torch.Tensor]) -> tuple[int, list[int], list[int]]:
+        addresses = [weight.data_ptr() for weight in weights]
+        return _epoch, addresses, [weights[position]._version for position in self._versioned]
+
+    def _read_samples(self) -> int:
+        return native.checksum(self._samples) if self._samples else 0
+
+
+class DeviceSamples:
+    """A few bytes from the middle of each weight, which one launch gathers."""
+
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        blocks = [memory.block(weight.detach()).view(torch.uint8) for weight in weights if weight.numel()]
+        self._runs = [block[len(block) // 2 :][: 8 * _SAMPLES_PER_WEIGHT] for block in blocks]
+        self._seen = self._read()
+
+    def unchanged(self) -> bool:
+        return self._seen is None or torch.equal(self._seen, self._read())  # type: ignore[arg-type]
+
+    def _read(self) -> torch.Tensor | None:
+        return torch.cat(self._runs).cpu() if self._runs else None
+
+
+def _sample_spans(weight: torch.Tensor) -> list[int]:
+    """Address and length of a few places, spread by the golden ratio so that they share no row or column."""
+    size = memory.span(weight.shape, weight.stride()) * weight.element_size()
+    if not size or not weight.is_cpu:
+        return []
+    length = min(8, size)
+    offsets = {
+        int((sample * 0.618034 % 1) * (size // length)) * length for sample in range(_SAMPLES_PER_WEIGHT)
+    }
+    offsets.add(size - length)
+    return [number for offset in sorted(offsets) for number in (weight.data_ptr() + offset, length)]
