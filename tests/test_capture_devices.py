@@ -30,7 +30,7 @@ class Step(nn.Module):
         visible = torch.arange(8, device=x.device) <= places[:, None]
         y = F.scaled_dot_product_attention(q, keys, keys, attn_mask=visible, enable_gqa=True)
         y = F.scaled_dot_product_attention(y, k, v, is_causal=True).transpose(1, 2).flatten(2)
-        y = y * torch.tensor(2.0) + torch.tensor([1.0] * 32, device=x.device, dtype=x.dtype)
+        y = y * torch.tensor(2.0) + torch.tensor([1.0] * 32).to(x)
         return y.softmax(-1, dtype=torch.float32) + x.new_zeros(1, device=x.device)
 
 

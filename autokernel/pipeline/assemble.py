@@ -14,12 +14,14 @@ from autokernel.pipeline.verify import Trials
 from autokernel.sandbox.worker import WorkerError
 
 _TRIALS_S = 12  # no further race of kernels starts after this long
+_GPU_TRIALS_S = 30  # each trial there loads kernels and records a graph first
 _RACE_S = 1.5
 _RUNNERS_UP = 2
 _DOUBT = 0.1  # how far a time in the model may differ from the time alone
 _SMALLEST_STAKE = 0.004  # of the model's time; a race cannot resolve less
 _INDUCTOR_SHARE = 0.03  # of eager's time, left uncovered
 _INDUCTOR_PIECES = 60  # uncovered regions; each may cost a compilation, here and at the patch's first call
+_GPU_INDUCTOR_PIECES = 400
 
 
 class Elite(NamedTuple):
@@ -45,13 +47,18 @@ def assemble(
     hotspots = [hotspot for hotspot in profile.hotspots if hotspot.id in usable]
     pinned = {name for name, found in usable.items() if found[0].pinned}
     with progress.step("Assembling the winners"), Trials(model_path, profile) as trials:
-        first = [
-            hotspot for hotspot in hotspots if hotspot.grain == "fine" or hotspot.id in pinned
-        ] or hotspots
+        on_gpu = profile.hardware.device == "cuda"
+        first = [h for h in hotspots if h.grain == "fine" or h.id in pinned] or hotspots
+        if on_gpu:  # where a kernel's neighbours do not make it cheaper
+            first = [h for h in first if usable[h.id][0].timing.speedup > 1 or h.id in pinned] or first[-1:]
         selection = _correct_subset(trials, profile, [(h, usable[h.id][0].source) for h in first], progress)
-        deadline = time.monotonic() + _TRIALS_S
+        # Before the kernels race: in a model that waits for launches, their times would not show.
+        replayed = selection._replace(replay=True)
+        if on_gpu and _is_better(trials, profile, replayed, selection):
+            selection = replayed
+        deadline = time.monotonic() + (_GPU_TRIALS_S if on_gpu else _TRIALS_S)
         changed = set(pinned)
-        for change in _changes(profile, usable):
+        for change in _changes(profile, usable, selection):
             if time.monotonic() > deadline:
                 break
             challenger = selection.choosing(change.hotspot.id, change.source)
@@ -61,7 +68,22 @@ def assemble(
         compiled = selection._replace(inductor=True)
         if _is_worth_compiling(profile, selection) and _is_better(trials, profile, compiled, selection):
             selection = compiled
+        if on_gpu:
+            selection = _yielding_to_inductor(trials, profile, selection, pinned)
     return kernel_files(profile, selection)
+
+
+def _yielding_to_inductor(
+    trials: Trials, profile: Profile, selection: Selection, pinned: set[str]
+) -> Selection:
+    """Kernels were measured against eager. Inductor may do better."""
+    deadline = time.monotonic() + _GPU_TRIALS_S
+    for hotspot in sorted(profile.hotspots, key=lambda hotspot: -hotspot.share):
+        if hotspot.id in selection.sources.keys() - pinned and time.monotonic() < deadline:
+            without = selection.choosing(hotspot.id, None)._replace(inductor=True)
+            if _is_worth_compiling(profile, without) and _is_better(trials, profile, without, selection):
+                selection = without
+    return selection
 
 
 def _correct_subset(
@@ -83,16 +105,21 @@ def _is_worth_compiling(profile: Profile, selection: Selection) -> bool:
     covered = {name for h in profile.hotspots if h.id in selection.sources for name in (h.id, *h.parts)}
     left = [hotspot for hotspot in profile.hotspots if hotspot.grain == "fine" and hotspot.id not in covered]
     share, pieces = sum(hotspot.share for hotspot in left), sum(len(hotspot.occurrences) for hotspot in left)
+    if profile.hardware.device == "cuda":  # shares are of the wall time, most of which may be idle
+        busy = sum(hotspot.share for hotspot in profile.hotspots if hotspot.grain == "fine")
+        return share >= _INDUCTOR_SHARE * busy and pieces <= _GPU_INDUCTOR_PIECES
     return share >= _INDUCTOR_SHARE and pieces <= _INDUCTOR_PIECES
 
 
-def _changes(profile: Profile, elites: Mapping[str, Sequence[Elite]]) -> list[_Change]:
-    """What is worth a race against the fastest fine kernels, the largest stake first."""
+def _changes(profile: Profile, elites: Mapping[str, Sequence[Elite]], chosen: Selection) -> list[_Change]:
+    """What is worth a race against the `chosen` fine kernels, the largest stake first."""
 
     def cost_ms(hotspot: Hotspot, elite: Elite | None) -> float:
         return hotspot.eager_ms / (elite.timing.speedup if elite else 1)
 
-    best_ms = {h.id: cost_ms(h, elites[h.id][0] if h.id in elites else None) for h in profile.hotspots}
+    best_ms = {
+        h.id: cost_ms(h, elites[h.id][0] if h.id in chosen.sources else None) for h in profile.hotspots
+    }
     model_ms = sum(
         best_ms[hotspot.id] * hotspot.calls for hotspot in profile.hotspots if hotspot.grain == "fine"
     )
@@ -101,6 +128,8 @@ def _changes(profile: Profile, elites: Mapping[str, Sequence[Elite]]) -> list[_C
         rivals: list[Elite | None]
         if hotspot.grain == "coarse":
             current_ms, rivals = sum(best_ms[part] for part in hotspot.parts), [elites[hotspot.id][0]]
+        elif hotspot.id not in chosen.sources:
+            current_ms, rivals = best_ms[hotspot.id], [*elites[hotspot.id][:_RUNNERS_UP]]
         else:
             current_ms, rivals = best_ms[hotspot.id], [*elites[hotspot.id][1 : 1 + _RUNNERS_UP], None]
         for rival in rivals:
