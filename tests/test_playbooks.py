@@ -102,7 +102,7 @@ def test_pow2_keeps_infinities_and_nan(lanes):
     torch.testing.assert_close(actual, x.double().exp2().float(), rtol=3e-7, atol=3e-38, equal_nan=True)
 
 
-@pytest.mark.parametrize("backend", ["cpp"])
+@pytest.mark.parametrize("backend", ["cpp", "triton"])
 def test_every_back_end_has_six_tiers(backend):
     assert {entry.tier for entry in playbooks.entries(backend)} == set(get_args(Tier))
 
