@@ -12,6 +12,7 @@ from autokernel.cli.commands.bench_search import search
 from autokernel.cli.commands.bench_slots import slots
 from autokernel.cli.commands.bench_timer import timer
 from autokernel.cli.commands.check import check
+from autokernel.cli.commands.diagnose import diagnose
 from autokernel.cli.commands.doctor import doctor
 from autokernel.cli.commands.export import export
 from autokernel.cli.commands.mcp import mcp
@@ -34,7 +35,7 @@ task = typer.Typer(
 )
 bench = typer.Typer(help="Measure autokernel itself.", no_args_is_help=True, rich_markup_mode=None)
 
-for command in (optimize, resume, export, status, profile, check, verify, doctor, mcp, memory):
+for command in (optimize, resume, export, status, profile, check, verify, diagnose, doctor, mcp, memory):
     app.command()(command)
 for command in (gpu, mutants, timer, search, slots):
     bench.command()(command)
