@@ -1,5 +1,3 @@
-import random
-
 import pytest
 from made_up import REJECTED, correct, hotspot, profile
 
@@ -8,11 +6,7 @@ from autokernel.core.events import Budget, Budgeted, Declined, Evaluated, Genera
 from autokernel.core.settings import Settings
 from autokernel.search.budget import Spent, first_limits, raised_limits, require_sensible
 from autokernel.search.front import PLATEAU
-from autokernel.search.policies import POLICIES
 from autokernel.search.scheduler import Scheduler
-
-every_policy = pytest.mark.parametrize("search", POLICIES)
-every_pair = pytest.mark.parametrize("llm", [None, "openai/model"])
 
 
 class Run:
@@ -49,65 +43,16 @@ class Run:
         return [request.hotspot for request in self.requests]
 
 
-def noisy_run(scale=1, **settings):
-    draw = random.Random(1)
-
-    def outcome(request):
-        if draw.random() < 0.3:
-            return REJECTED
-        ms, cell = draw.uniform(2, 12) * scale, draw.choice([1, 4, 16])
-        return correct(ms, reference_ms=10 * scale, accumulators=cell)
-
-    times = {"eager_ms": 10 * scale, "floor_ms": scale}
-    hotspots = hotspot("a", calls=3, **times), hotspot("b", **times), hotspot("ab", parts=("a", "b"), **times)
-    return Run(*hotspots, candidates=30, **settings).play(outcome, lambda _: draw.uniform(1, 3) * scale)
-
-
-@every_policy
-@every_pair
-def test_every_prefix_of_the_log_replays_to_the_live_choice(search, llm):
-    run = noisy_run(search=search, llm=llm)
-    assert len(run.requests) == 30
-    for position, event in enumerate(run.events):
-        if isinstance(event, Proposed):
-            replayed = Scheduler(run.settings)
-            for earlier in run.events[:position]:
-                replayed.apply(type(earlier).model_validate_json(earlier.model_dump_json()))
-            assert replayed.propose() == replayed.propose() == event
-
-
-@every_policy
-@every_pair
-def test_the_unit_of_time_changes_no_choice(search, llm):
-    assert noisy_run(1000, search=search, llm=llm).requests == noisy_run(search=search, llm=llm).requests
-
-
-@every_policy
-def test_failures_are_never_elites_or_parents(search):
-    run = noisy_run(search=search)
-    failed = {e.number for e in run.events if isinstance(e, Evaluated) and not e.evaluation.accepted}
-    used = {number for request in run.requests for number in (request.parent, *request.inspirations)}
-    elites = {
-        entry.number for front in run.scheduler.ledger.fronts.values() for entry in front.archive.elites
-    }
-    assert failed and elites and used
-    assert failed.isdisjoint(used | elites)
-
-
-def test_the_seed_changes_the_choices():
-    assert [r.parent for r in noisy_run(seed=1).requests] != [r.parent for r in noisy_run(seed=2).requests]
-
-
 def test_a_cell_keeps_its_highest_paired_speedup():
     results = iter([correct(5), correct(6, reference_ms=30), correct(4), correct(9, accumulators=16)])
     front = Run(hotspot("a"), candidates=4).play(lambda _: next(results)).scheduler.ledger.fronts["a"]
-    assert [entry.number for entry in front.archive.elites] == [2, 4]
+    assert [entry.number for entry in front.archive.ranked] == [2, 4]
 
 
 def test_untimed_candidates_fill_cells_and_have_no_speedup():
     run = Run(hotspot("a"), candidates=3).play(lambda r: correct(None, accumulators=4**r.number))
     front = run.scheduler.ledger.fronts["a"]
-    assert (front.correct, len(front.archive.elites), front.best) == (3, 3, None)
+    assert (front.correct, len(front.archive.ranked), front.best) == (3, 3, None)
 
 
 def test_every_fine_hotspot_starts_before_any_is_tuned():

@@ -1,5 +1,6 @@
 """What a session has spent and found. Imports no torch."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -76,7 +77,7 @@ def describe(session: Session, *, running: bool) -> Status:
         session=session.folder.path,
         model=session.settings.model_path,
         state="running" if running else "finished" if session.finished else "stopped",
-        spent=session.ledger.spent,
+        spent=replace(session.ledger.spent),
         cost_known=session.settings.llm is None or session.scheduler.limits.dollars is not None,
         hotspots=tuple(_describe_front(front, session.ledger) for front in session.ledger.fronts.values()),
         race=session.result.verdict.race if session.result else None,

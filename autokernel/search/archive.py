@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from autokernel.core.evaluation import Evaluation
 from autokernel.search.candidate import Candidate
 
 
@@ -67,11 +66,6 @@ def cell_of(candidate: Candidate) -> Cell | None:
     )
 
 
-class Entry(NamedTuple):
-    number: int
-    evaluation: Evaluation
-
-
 class Archive:
     """`unproven` also admits candidates that could only be compiled, for a policy to build on."""
 
@@ -97,7 +91,3 @@ class Archive:
     def ranked(self) -> list[Candidate]:
         """The elites, the fastest first."""
         return sorted(self.cells.values(), key=lambda elite: (-elite.fitness, elite.number))
-
-    @property
-    def elites(self) -> list[Entry]:
-        return [Entry(elite.number, elite.evaluation) for elite in self.ranked if elite.evaluation]

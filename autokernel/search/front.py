@@ -16,7 +16,7 @@ from autokernel.search.effects import Effects, SharedEffects
 from autokernel.search.guidance import Cadence
 from autokernel.search.policies import POLICIES
 from autokernel.search.policy import Ground, Policy
-from autokernel.search.tuning import Tuning, worth_tuning
+from autokernel.search.tuning import Tuning
 
 ROOFLINE = 0.9  # of the floor's speed
 PLATEAU: dict[Pair, int] = {"builtin": 8, "llm": 5}  # tries without improvement
@@ -67,10 +67,8 @@ class Front:
     @property
     def tuning(self) -> Tuning | None:
         """The fastest candidate whose constants still deserve trials."""
-        wanting = (
-            t for t in self.tunings.values() if t.wants_more and worth_tuning(t.base, self.archive.best)
-        )
-        return max(wanting, key=lambda tuning: tuning.base.fitness, default=None)
+        wanting = (tuning for tuning in self.tunings.values() if tuning.wants_more(self.archive.best))
+        return max(wanting, key=lambda tuning: tuning.fitness, default=None)
 
     def backends(self, pair: Pair) -> list[Backend]:
         """Those in which the pair may still write."""
@@ -139,7 +137,9 @@ class Front:
         self._teach(candidate)
         draft = candidate.draft
         if draft.tunables and request.task != "tune" and self.by_source[draft.source] is candidate:
-            self.tunings[candidate.number] = Tuning(candidate)
+            self.tunings[candidate.number] = Tuning(candidate, candidate.fitness)
+        elif request.task == "tune" and (tuning := self.tunings.get(request.parent or 0)):
+            tuning.fitness = max(tuning.fitness, candidate.fitness)
         if request.task == "recall":
             self._confirm(candidate)
 

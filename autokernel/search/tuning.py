@@ -12,14 +12,12 @@ _WORTH_TUNING = 0.8  # of the best kernel's speed
 @dataclass
 class Tuning:
     base: Candidate
+    fitness: float  # of its best setting so far
     asked: int = 0
     exhausted: bool = False
 
-    @property
-    def wants_more(self) -> bool:
+    def wants_more(self, best: Candidate | None) -> bool:
+        if best is None or not self.fitness >= _WORTH_TUNING * best.fitness > 0:
+            return False
         settings = math.prod(len(values) for values in (self.base.draft.tunables or {}).values())
         return not self.exhausted and self.asked < min(TRIALS, settings - 1)
-
-
-def worth_tuning(candidate: Candidate, best: Candidate | None) -> bool:
-    return best is not None and candidate.fitness >= _WORTH_TUNING * best.fitness > 0
