@@ -123,6 +123,7 @@ class TileEmitter(Emitter[tuple[str, ...]]):
                 return f"{source} != 0" if expr.kind == "bool" else f"{source}.to({_TYPES[expr.kind]})"
         # A literal takes the type of the tensor beside it.
         typed = any(arg.kind != "bool" and not _is_literal(arg) for arg in expr.args)
+        typed |= (expr.op, expr.kind) == ("where", "float")
         texts = (self.value(arg) if typed and _is_literal(arg) else self.data(arg) for arg in expr.args)
         return _FORMS[expr.op].format(*texts)
 
