@@ -1,21 +1,20 @@
 """An Attention as a call of attention.cuh, with a second kernel where the keys are split."""
 
 import math
-from dataclasses import replace
 
 from autokernel.backends.targets import Target
-from autokernel.codegen.cuda.function import Function, Shape, power_of_two
+from autokernel.codegen.cuda.function import Function, Shape
 from autokernel.codegen.cuda.packs import without_branches
-from autokernel.codegen.cuda.tiles import RESULT_PADDING, Partials, TilePrinter, source, whole
-from autokernel.codegen.expr import Expr, const, make
-from autokernel.codegen.gpu.contractions import finish
+from autokernel.codegen.cuda.tiles import RESULT_PADDING, TilePrinter, source, whole
+from autokernel.codegen.expr import make
+from autokernel.codegen.gpu.splits import even_splits, power_of_two
 from autokernel.codegen.kernels import Attention, Map
-from autokernel.codegen.lowering.pointwise import apply
 from autokernel.codegen.rewrite import substitution
 from autokernel.core.errors import UnsupportedError
 from autokernel.core.knob import Choices, Knob
 
-_WARP_ROWS = 16
+_WARP_ROWS, _BUSY_WARPS = 16, 8
+_RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
 _MAX_COLUMNS = 256  # a row's sums must fit the registers of four threads
 _MIN_SPLIT_KEYS, _MAX_SPLITS = 128, 64
 
@@ -33,7 +32,7 @@ def knobs(prefix: str, kernel: Attention, target: Target) -> list[Knob]:
         Knob(name=f"{prefix}block_keys", values=keys, concern="memory"),
         Knob(
             name=f"{prefix}splits",
-            values=("auto", *splits * (len(splits) > 1 and _starves(kernel, _WARP_ROWS, target) > 1)),
+            values=("auto", *splits * (len(splits) > 1 and _starves(kernel, _WARP_ROWS, target))),
             concern="threading",
         ),
     ]
@@ -57,31 +56,25 @@ def print_attention(name: str, kernel: Attention, choices: Choices, target: Targ
                 f"attention heads of {depth} do not fit the shared memory of {target.name}"
             )
         rows, block_keys = (rows // 2, block_keys) if rows > block_keys else (rows, block_keys // 2)
-    wanted = min(_starves(kernel, rows, target), kernel.key.attr // _MIN_SPLIT_KEYS, _MAX_SPLITS)
-    steps = math.ceil(kernel.key.attr / block_keys)
-    splits = math.ceil(
-        steps / math.ceil(steps / max(1, wanted if choices["splits"] == "auto" else int(choices["splits"])))
+    # As many as stand on the GPU at once: a second wave would leave most of it idle.
+    resident = min(
+        target.shared_bytes_per_multiprocessor // (shared_bytes(rows, block_keys) + _RESERVED_BYTES),
+        _BUSY_WARPS * _WARP_ROWS // rows,
     )
+    fitting = target.multiprocessors * resident // _blocks(kernel, rows)
+    wanted = (
+        min(fitting, kernel.key.attr // _MIN_SPLIT_KEYS, _MAX_SPLITS) if _starves(kernel, rows, target) else 1
+    )
+    steps = math.ceil(kernel.key.attr / block_keys)
+    splits = even_splits(steps, wanted if choices["splits"] == "auto" else int(choices["splits"]))
 
-    partials = Partials(kernel, 3, splits)
     top, total = (make("hole", "float", attr=text) for text in ("top", "total"))
     holes = {kernel.result: "result[lane]", top: "top", total: "total"}
-    stores, rest = [(kernel.address, kernel.body)], []
-    if splits > 1:
-        stores = [(partials.address(plane), hole) for plane, hole in enumerate(holes)]
-        rest = finish(kernel, {kernel.result: _merged(partials)})
-        kernel = replace(kernel, target=partials.tensor, address=stores[0][0], body=kernel.result)
-
-    printer = TilePrinter(kernel)
-    printer.finish(partials.split, "const auto& result, float top, float total", holes, stores)
+    printer = TilePrinter(kernel, splits, "const auto& result, float top, float total", holes)
     place = {kernel.batch: "batch", kernel.row: "row", kernel.key: "key"}
     product = make("hole", "float", *place, attr="product")
-    printer.value(
-        "score",
-        place,
-        "float product",
-        without_branches(substitution({kernel.product: product})(kernel.score)),
-    )
+    score = without_branches(substitution({kernel.product: product})(kernel.score))
+    printer.value("score", place, "float product", score)
     for label, operand in (("queries", queries), ("keys", keys), ("values", values)):
         printer.source(label, operand)
     plan = {
@@ -97,28 +90,13 @@ def print_attention(name: str, kernel: Attention, choices: Choices, target: Targ
     }
     threads = target.warp_size * rows // _WARP_ROWS
     shape = Shape(_blocks(kernel, rows) * splits, threads, shared_bytes(rows, block_keys))
-    return [printer.define(name, "attention", plan, shape), *rest]
+    return printer.define(name, "attention", plan, shape)
 
 
 def _blocks(kernel: Attention, rows: int) -> int:
     return kernel.batch.attr * math.ceil(kernel.row.attr / rows)
 
 
-def _starves(kernel: Attention, rows: int, target: Target) -> int:
-    """By what factor the rows fall short of giving every multiprocessor four warps."""
-    return 4 * target.multiprocessors // (_blocks(kernel, rows) * rows // _WARP_ROWS)
-
-
-def _merged(partials: Partials) -> Expr:
-    """The splits' results, each weighted by its share of the softmax."""
-    result, top, total = map(partials.load, range(3))
-    zero = const(0, "float")
-
-    def unless_empty(total: Expr, value: Expr) -> Expr:
-        return make("where", "float", make("eq", "bool", total, zero), zero, value)
-
-    weight = unless_empty(
-        total, apply("mul", total, apply("exp", apply("sub", top, partials.reduce("max", top))))
-    )
-    weights = partials.reduce("sum", weight)
-    return unless_empty(weights, apply("div", partials.reduce("sum", apply("mul", weight, result)), weights))
+def _starves(kernel: Attention, rows: int, target: Target) -> bool:
+    """Whether the rows are too few to give every multiprocessor four warps."""
+    return _blocks(kernel, rows) * rows // _WARP_ROWS < 4 * target.multiprocessors

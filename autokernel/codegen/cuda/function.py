@@ -1,6 +1,5 @@
 """The frame of a kernel: its parameters, the width of its offsets, and its launch."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -57,7 +56,3 @@ def define(
     shared = f", shared_bytes={shape.shared_bytes}" if shape.shared_bytes else ""
     launch = f"CudaLaunch({name!r}, grid=({shape.blocks},), block=({shape.threads},), {operands}{shared})"
     return Function("\n".join(lines), PrintedStep(kernel, launch))
-
-
-def power_of_two(at_least: float) -> int:
-    return 1 << (max(1, math.ceil(at_least)) - 1).bit_length()

@@ -4,12 +4,15 @@ import math
 from typing import NamedTuple
 
 from autokernel.backends.targets import Target
-from autokernel.codegen.cuda.function import Function, Shape, define, pointers_of, power_of_two
+from autokernel.codegen import index
+from autokernel.codegen.cuda.function import Function, Shape, define, pointers_of
 from autokernel.codegen.cuda.packs import Packs, best_packs
-from autokernel.codegen.cuda.values import CudaEmitter, divides_fast
-from autokernel.codegen.expr import Expr
+from autokernel.codegen.cuda.values import CudaEmitter, may_approximate
+from autokernel.codegen.expr import Expr, make
 from autokernel.codegen.gpu.maps import reductions
+from autokernel.codegen.gpu.splits import power_of_two
 from autokernel.codegen.kernels import Map
+from autokernel.codegen.rewrite import substitution
 from autokernel.core.knob import Choices, Knob
 
 KNOBS = [
@@ -30,6 +33,7 @@ class _Plan(NamedTuple):
     unroll: int
     pieces: int = 1
     slices: int = 1
+    rereads: bool = False  # each pass over a row loads it again
 
 
 def print_map(name: str, kernel: Map, choices: Choices, target: Target) -> Function:
@@ -42,7 +46,8 @@ def print_map(name: str, kernel: Map, choices: Choices, target: Target) -> Funct
         f"const Team<Index{{{row.attr}}}, {plan.team}, {plan.block}, {plan.pieces}, {plan.slices}> team;",
         "[[maybe_unused]] const Index row = team.row;",
     )
-    address, body = stored.split(kernel.address), stored.split(kernel.body)
+    body = _in_fewer_passes(kernel.body, column) if plan.rereads else kernel.body
+    address, body = stored.split(kernel.address), stored.split(body)
     share = emitter.function(
         "Index chunk, bool inside",
         {stored.chunk: "chunk"},
@@ -80,7 +85,7 @@ def _plan_rows(rows: int, longest: Packs, several_passes: bool, packs: int, bloc
     steps = math.ceil(chunks / team)
     if steps <= packs or steps * longest.lanes <= _MAX_HELD:
         return _Plan(team, max(team, block), steps)
-    return _Plan(_MAX_TEAM, _MAX_TEAM, min(packs, _MAX_HELD // 2 // longest.lanes))
+    return _Plan(_MAX_TEAM, _MAX_TEAM, min(packs, _MAX_HELD // 2 // longest.lanes), rereads=True)
 
 
 def _plan_columns(rows: int, chunks: int, terms: int, packs: int, block: int, busy: int) -> _Plan:
@@ -92,9 +97,26 @@ def _plan_columns(rows: int, chunks: int, terms: int, packs: int, block: int, bu
     return _Plan(team, block, steps, math.ceil(chunks / (team * steps)), slices)
 
 
+def _in_fewer_passes(body: Expr, column: Expr) -> Expr:
+    """A row's maximum and its sum of exponentials become the two lanes of one reduction, "softmax"."""
+    found = reductions(body)
+    for greatest in found:
+        if column not in greatest.free and (total := sum_of_exponentials(greatest)) in found:
+            both = make("reduce", "float", *greatest.args, attr="softmax")
+            top, summed = (make("lane", "float", both, index.literal(lane)) for lane in (0, 1))
+            return _in_fewer_passes(substitution({greatest: top, total: summed})(body), column)
+    return body
+
+
+def sum_of_exponentials(greatest: Expr) -> Expr:
+    variable, term = greatest.args
+    exponential = make("exp", "float", make("sub", "float", term, greatest))
+    return make("reduce", "float", variable, exponential, attr="sum" if greatest.attr == "max" else None)
+
+
 class _TeamEmitter(CudaEmitter):
     def __init__(self, kernel: Map, plan: _Plan) -> None:
-        super().__init__(pointers_of(kernel), divides_fast(kernel.target, kernel.body))
+        super().__init__(pointers_of(kernel), may_approximate(kernel.target, kernel.body))
         self._plan = plan
 
     def reduce(self, expr: Expr) -> str:
@@ -107,4 +129,6 @@ class _TeamEmitter(CudaEmitter):
             variable, terms = packs.chunk, packs.of(packs.split(terms))
         name = self.fresh("k")
         term = self.function(f"Index {name}", {variable: name}, lambda: f"return {self.value(terms)};")
+        if expr.attr == "softmax":
+            return f"team.softmax<{variable.attr}, {unroll}>({term})"
         return f"team.{method}<{expr.attr.capitalize()}, {variable.attr}, {unroll}>({term})"

@@ -1,13 +1,13 @@
 """A Product as a call of matmul.cuh, with a second kernel where the depth is split."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 from autokernel.backends.targets import Target
-from autokernel.codegen.cuda.function import Function, Shape, power_of_two
-from autokernel.codegen.cuda.tiles import RESULT_PADDING, Partials, TilePrinter, source, whole
-from autokernel.codegen.gpu.contractions import as_reductions, finish
+from autokernel.codegen.cuda.function import Function, Shape
+from autokernel.codegen.cuda.tiles import RESULT_PADDING, TilePrinter, element_type, source
+from autokernel.codegen.gpu.contractions import as_reductions
+from autokernel.codegen.gpu.splits import even_splits, power_of_two
 from autokernel.codegen.kernels import Map, Product
 from autokernel.core.knob import Choices, Knob
 
@@ -54,7 +54,7 @@ def knobs(prefix: str, kernel: Product, target: Target) -> list[Knob]:
     fitting = [
         name
         for name, tile in _TILES.items()
-        if (is_narrow or tile.rows * tile.width <= _MAX_FP32_TILE)
+        if (element_type(kernel) != "float" or tile.rows * tile.width <= _MAX_FP32_TILE)
         and _result_bytes(tile) <= target.shared_bytes_per_block
     ]
     tiles = sorted(fitting, key=cost)[:_OFFERED_TILES]
@@ -82,31 +82,15 @@ def print_product(name: str, kernel: Product, choices: Choices, target: Target) 
     def stage_bytes(depth: int) -> int:
         return left.tile_bytes(tile.rows, depth) + len(rights) * first.tile_bytes(columns, depth)
 
-    depth, stages = (
-        min(int(choices["block_depth"]), max(16, power_of_two(kernel.depth.attr))),
-        int(choices["stages"]),
-    )
+    depth = min(int(choices["block_depth"]), max(16, power_of_two(kernel.depth.attr)))
+    stages = int(choices["stages"])
     while stages * stage_bytes(depth) > target.shared_bytes_per_block:
         depth, stages = (depth // 2, stages) if depth > 16 else (depth, stages - 1)
-    wanted = (
-        _automatic_splits(kernel, tile, target) if choices["splits"] == "auto" else int(choices["splits"])
-    )
-    steps = whole(kernel.depth.attr, depth) // depth
-    splits = math.ceil(steps / math.ceil(steps / wanted))  # so that none is empty
+    wanted = _automatic_splits(kernel, tile, target) if choices["splits"] == "auto" else choices["splits"]
+    splits = even_splits(math.ceil(kernel.depth.attr / depth), int(wanted))
 
-    partials = Partials(kernel, len(rights), splits)
-    stores, rest = [(kernel.address, kernel.body)], []
-    if splits > 1:
-        totals = {hole: partials.reduce("sum", partials.load(p)) for p, hole in enumerate(kernel.results)}
-        stores, rest = (
-            [(partials.address(p), hole) for p, hole in enumerate(kernel.results)],
-            finish(kernel, totals),
-        )
-        kernel = replace(kernel, target=partials.tensor, address=stores[0][0], body=stores[0][1])
-
-    printer = TilePrinter(kernel)
     holes = {hole: f"sums[{product}][lane]" for product, hole in enumerate(kernel.results)}
-    printer.finish(partials.split, "const auto& sums", holes, stores)
+    printer = TilePrinter(kernel, splits, "const auto& sums", holes)
     for label, operand in zip(("left", "right", "other_right"), (left, *rights), strict=False):
         printer.source(label, operand)
     plan = {
@@ -122,10 +106,7 @@ def print_product(name: str, kernel: Product, choices: Choices, target: Target) 
     }
     threads = target.warp_size * tile.warps_down * tile.warps_across
     shared_bytes = max(stages * stage_bytes(depth), _result_bytes(tile))
-    return [
-        printer.define(name, "matmul", plan, Shape(_blocks(kernel, tile) * splits, threads, shared_bytes)),
-        *rest,
-    ]
+    return printer.define(name, "matmul", plan, Shape(_blocks(kernel, tile) * splits, threads, shared_bytes))
 
 
 def _blocks(kernel: Product, tile: _Tile) -> int:

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from autokernel.codegen import index
+import torch
+
 from autokernel.codegen.cuda.function import Function, Shape, define, index_type, pointers_of
 from autokernel.codegen.cuda.packs import WORD_BYTES, Packs, best_packs
-from autokernel.codegen.cuda.values import C_TYPES, CudaEmitter, divides_fast
+from autokernel.codegen.cuda.values import C_TYPES, CudaEmitter, may_approximate
 from autokernel.codegen.emitter import indented
-from autokernel.codegen.expr import Expr, make, var
+from autokernel.codegen.expr import Expr, make
 from autokernel.codegen.gpu.maps import step
-from autokernel.codegen.kernels import Attention, Product, Tensor
+from autokernel.codegen.gpu.splits import Partials
+from autokernel.codegen.kernels import Attention, Map, Product
 from autokernel.codegen.rewrite import substitution
 
 RESULT_PADDING = 8  # floats after each row of Results in tile.cuh
@@ -43,44 +46,45 @@ def source(load: Expr, outer: Expr, depth: Expr, along_depth: bool | None = None
     return Source(load, outer, depth, along_depth, in_runs=False)
 
 
+def element_type(kernel: Product | Attention) -> str:
+    """What its tiles hold. Only "float" leaves the tensor cores out."""
+    dtype = kernel.operands[0].attr.dtype
+    return (
+        "tf32"
+        if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        else C_TYPES[dtype]
+    )
+
+
 def whole(size: int, unit: int) -> int:
     return math.ceil(size / unit) * unit
 
 
-class Partials:
-    """The fp32 buffer in which each split of a kernel leaves `planes` values for every result."""
-
-    def __init__(self, kernel: Product | Attention, planes: int, splits: int) -> None:
-        self.split = var(splits)
-        self._point = self.split, kernel.batch, kernel.row, kernel.column
-        shape = (planes, *(axis.attr for axis in self._point))
-        self.tensor = Tensor(f"{kernel.target.name}_parts", shape, index.contiguous_strides(shape))
-
-    def address(self, plane: int) -> Expr:
-        return index.dot([index.literal(plane), *self._point], self.tensor.strides)
-
-    def load(self, plane: int) -> Expr:
-        return self.tensor.load(self.address(plane))
-
-    def reduce(self, combine: str, term: Expr) -> Expr:
-        own = var(self.split.attr)
-        return make("reduce", "float", own, substitution({self.split: own})(term), attr=combine)
-
-
 class TilePrinter:
-    """Prints the lambdas that a header's function takes, and then the kernel that calls it."""
+    """Prints the lambdas that a header's function takes, and then the kernel that calls it.
 
-    def __init__(self, kernel: Product | Attention) -> None:
+    `finish` gets `parameters`, in whose terms `holes` spells each plane of Partials. It may use `lane`.
+    """
+
+    def __init__(
+        self, kernel: Product | Attention, splits: int, parameters: str, holes: Mapping[Expr, str]
+    ) -> None:
+        partials = Partials(kernel, splits)
+        stores, self._joining = [(kernel.address, kernel.body)], []
+        if splits > 1:
+            stores, self._joining = list(zip(partials.addresses, holes, strict=True)), partials.joined()
+            kernel = replace(kernel, target=partials.tensor, address=stores[0][0], body=stores[0][1])
         self._kernel = kernel
-        self._emitter = CudaEmitter(pointers_of(kernel), divides_fast(kernel.target, kernel.body))
-        self.packs = best_packs(kernel.column, kernel.target.load(kernel.address))
+        roots = [expr for expr, _ in kernel.nests]
+        self._emitter = CudaEmitter(pointers_of(kernel), may_approximate(kernel.target, *roots))
+        self._packs = best_packs(kernel.column, kernel.target.load(kernel.address))
         self._lambdas: list[str] = []
+        self._finish(partials.split, parameters, holes, stores)
 
-    def finish(
+    def _finish(
         self, split: Expr, parameters: str, holes: Mapping[Expr, str], stores: Sequence[tuple[Expr, Expr]]
     ) -> None:
-        """`stores` holds addresses in the target with their values. A hole's text may use `lane`."""
-        kernel, packs = self._kernel, self.packs
+        kernel, packs = self._kernel, self._packs
         named = {
             hole: make("hole", "float", packs.chunk, packs.lane, attr=text) for hole, text in holes.items()
         }
@@ -113,13 +117,13 @@ class TilePrinter:
         variables = {self._kernel.batch: "batch", operand.outer: "outer", operand.depth: "k"}
         self._add(name, emitter.function("Index batch, Index outer, Index k", variables, body))
 
-    def define(self, name: str, function: str, plan: Mapping[str, int], shape: Shape) -> Function:
+    def define(self, name: str, function: str, plan: Mapping[str, int], shape: Shape) -> list[Function | Map]:
         kernel = self._kernel
         sizes = {"rows": kernel.row.attr, "columns": kernel.column.attr, "depth": kernel.depth.attr}
         down = step(kernel.address, kernel.column) != 1 and step(kernel.address, kernel.row) == 1
-        common = {"lanes": self.packs.lanes, "finish_down": down, "shared_bytes": shape.shared_bytes}
+        common = {"lanes": self._packs.lanes, "finish_down": down, "shared_bytes": shape.shared_bytes}
         members = [
-            f"using Element = {C_TYPES[kernel.operands[0].attr.dtype]};",
+            f"using Element = {element_type(kernel)};",
             f"using Index = {index_type(kernel)};",
             *(
                 f"static constexpr {'bool' if type(size) is bool else 'Index'} {key} = {str(size).lower()};"
@@ -128,7 +132,7 @@ class TilePrinter:
         ]
         self._emitter.emit(f"ak::{function}<{name}_plan>({', '.join(self._lambdas)});")
         struct = [f"struct {name}_plan {{", *indented(members, "  "), "};"]
-        return define(name, kernel, self._emitter, shape, struct)
+        return [define(name, kernel, self._emitter, shape, struct), *self._joining]
 
     def _add(self, name: str, text: str) -> None:
         self._emitter.emit(f"const auto {name} = {text};")

@@ -26,6 +26,7 @@ _FUNCTIONS = {
     for name in ("sqrt", "exp", "log", "tanh", "erf", "sin", "cos", "log1p", "expm1", "floor", "ceil", "pow")
 }
 _FUNCTIONS |= {"abs": "fabsf", "maximum": "maximum", "minimum": "minimum"}
+_APPROXIMATIONS = {"div": "fast_divide", "exp": "__expf"}
 _ON_INTEGERS = {"maximum": "greatest", "minimum": "least"}
 _JUMPS = frozenset({"floor", "ceil", "eq", "ne", "lt", "le", "gt", "ge"})
 
@@ -33,16 +34,15 @@ _JUMPS = frozenset({"floor", "ceil", "eq", "ne", "lt", "le", "gt", "ge"})
 class CudaEmitter(Emitter[None]):
     floordiv = "/"
 
-    def __init__(self, pointers: Mapping[Tensor, str], fast_division: bool) -> None:
+    def __init__(self, pointers: Mapping[Tensor, str], approximate: bool) -> None:
         super().__init__(None)
-        self.pointers, self._fast_division = pointers, fast_division
+        self.pointers, self._approximate = pointers, approximate
 
     def assignment(self, name: str, expr: Expr, text: str) -> str:
-        if (
-            expr.op == "vector"
-            or (expr.op == "reduce" and expr.args[1].attr == "pack")
-            or expr.attr == "pack"
-        ):
+        gives_a_pack = expr.op == "reduce" and (
+            expr.attr in ("pack", "softmax") or expr.args[1].attr == "pack"
+        )
+        if gives_a_pack or expr.op == "vector":
             return f"const auto {name} = {text};"
         return f"const {'Index' if expr.op in index.INDEX_OPS else _KINDS[expr.kind]} {name} = {text};"
 
@@ -103,8 +103,8 @@ class CudaEmitter(Emitter[None]):
                 return f"-{args[0]}"
             case "mul", "float":  # never fused: a product that is computed twice must be rounded alike
                 function = "__fmul_rn"
-            case "div", "float" if self._fast_division:
-                function = "fast_divide"
+            case op, "float" if self._approximate and op in _APPROXIMATIONS:
+                function = _APPROXIMATIONS[op]
             case op, _ if op in INFIX:
                 return f" {INFIX[op]} ".join(args)
             case op, "int" if op in _ON_INTEGERS:
@@ -121,13 +121,13 @@ class CudaEmitter(Emitter[None]):
         return f"each<{lane.attr}>({element})"
 
 
-def divides_fast(target: Tensor, *roots: Expr) -> bool:
-    """Whether two units in fp32's last place are lost in the result's own rounding, and tip no decision."""
+def may_approximate(target: Tensor, *roots: Expr) -> bool:
+    """Whether some units in fp32's last place are lost in the result's own rounding, and tip no decision."""
     tipping = [
         expr for expr in walk(*roots) if expr.op in _JUMPS or (expr.op == "cast" and expr.kind != "float")
     ]
     narrow = target.dtype in (torch.float16, torch.bfloat16)
-    return narrow and not any(expr.op == "div" for expr in walk(*tipping))
+    return narrow and not any(expr.op in _APPROXIMATIONS for expr in walk(*tipping))
 
 
 def _literal(expr: Expr) -> str:

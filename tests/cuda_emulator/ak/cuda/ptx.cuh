@@ -11,6 +11,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __shared__ static  // blocks run one after another
+#define __expf expf
 #define AK_DEVICE inline
 #define AK_UNROLL
 
@@ -120,6 +121,26 @@ void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     for (int k = 0; k < 16; ++k)
       sums[i] += float(lanes[row % 8 * 4 + k % 8 / 2][(k & 1) + (row >= 8) * 2 + (k >= 8) * 4]) *
                  float(lanes[column * 4 + k % 8 / 2][8 + (k & 1) + (k >= 8) * 2]);
+  }
+}
+
+struct tf32 {
+  float value;
+  explicit tf32(float exact) : value(exact) {}
+  unsigned rounded() const { return value != value ? 0x7FFFE000 : (__builtin_bit_cast(unsigned, value) + 0x1000) & ~0x1FFF; }
+};
+
+// mma.m16n8k8 for tf32 has
+//   a0 ... a3 in row group, plus 8 for a1 and a3; in column t, plus 4 for a2 and a3
+//   b0, b1 in row t, plus 4 for b1; in column group
+template <>
+inline void mma<tf32>(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  const unsigned mine[6] = {a[0], a[1], a[2], a[3], b0, b1};
+  const auto* lanes = reinterpret_cast<const float(*)[8]>(machine::exchange(mine, sizeof(mine)));
+  for (int i = 0; i < 4; ++i) {
+    const int row = machine::lane() / 4 + (i >= 2) * 8, column = machine::lane() % 4 * 2 + (i & 1);
+    for (int k = 0; k < 8; ++k)
+      sums[i] += lanes[row % 8 * 4 + k % 4][(row >= 8) + (k >= 4) * 2] * lanes[column * 4 + k % 4][4 + (k >= 4)];
   }
 }
 

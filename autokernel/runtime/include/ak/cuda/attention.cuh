@@ -18,6 +18,13 @@ AK_DEVICE void mix(float (&sums)[M][N][4], const float (&weights)[M][KEYS][4], V
       }
       multiply_fragments(sums, a, values, 0, 8 * k);
     }
+  } else if constexpr (is_tf32<T>) {
+    AK_UNROLL for (int n = 0; n < KEYS; ++n) {  // a sum may take its keys in any order, so none changes threads
+      unsigned a[M][4];
+      AK_UNROLL for (int j = 0; j < 4 * M; ++j)
+        a[j / 4][j % 4] = tf32(weights[j / 4][n][j % 2 * 2 + j % 4 / 2]).rounded();
+      multiply_tf32(sums, a, values, 0, column_of(n, 0), column_of(n, 1));
+    }
   } else {
     _Pragma("unroll 1") for (int owner = 0; owner < 4; ++owner) {  // four threads hold a row between them
       AK_UNROLL for (int j = 0; j < 2 * KEYS; ++j) {
@@ -40,15 +47,14 @@ struct RunningSoftmax {
   // Turns the row's scores, at [i] and [i + 1], into weights, and rescales its sums to match them.
   template <int KEYS, int N>
   AK_DEVICE void advance(float (&scores)[KEYS][4], float (&sums)[N][4], int i) {
-    constexpr float log2_e = 1.44269504f;
     float highest = top;
     AK_UNROLL for (int n = 0; n < KEYS; ++n) highest = maximum(highest, maximum(scores[n][i], scores[n][i + 1]));
     highest = across_threads<Max, 4>(highest);
-    const float base = highest == -INFINITY ? 0.f : highest, shrink = fast_exp2((top - base) * log2_e);
+    const float base = highest == -INFINITY ? 0.f : highest, shrink = fast_exp(top - base);
     float added = 0.f;
     AK_UNROLL for (int j = 0; j < 2 * KEYS; ++j) {
       float& score = scores[j / 2][i + j % 2];
-      added += score = fast_exp2((score - base) * log2_e);
+      added += score = fast_exp(score - base);
     }
     AK_UNROLL for (int j = 0; j < 2 * N; ++j) sums[j / 2][i + j % 2] *= shrink;
     top = highest;

@@ -13,6 +13,9 @@ AK_DEVICE constexpr T ceil_div(T count, long long size) { return T((count + size
 
 AK_DEVICE float minimum(float a, float b) { return -maximum(-a, -b); }
 
+// Its error grows with -x, so it suits the terms of a softmax, of which those hardly count.
+AK_DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
+
 // An index that comes from data. Out of range it ends the launch with an error, as in PyTorch's kernels.
 template <class Index>
 AK_DEVICE Index checked(long long index, Index size, bool inside = true) {

@@ -75,6 +75,26 @@ AK_TENSOR_TYPE(half, "f16")
 AK_TENSOR_TYPE(bfloat16, "bf16")
 #undef AK_TENSOR_TYPE
 
+// An fp32 element that products round to ten bits of mantissa, which lets tensor cores take it.
+struct tf32 {
+  float value;
+  AK_DEVICE explicit tf32(float exact) : value(exact) {}
+  AK_DEVICE unsigned rounded() const {
+    unsigned bits;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+    return bits;
+  }
+};
+
+// sums (16x8) += a (16x8) * b (8x8), in the fragment layouts of mma.m16n8k8.
+template <>
+AK_DEVICE void mma<tf32>(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // Within 2 ulp. Results under 2^-126 become zero.
 AK_DEVICE float fast_exp2(float x) {
   float power;

@@ -18,11 +18,11 @@ struct Min {
 };
 
 template <class Op, int N>
-AK_DEVICE float across_lanes(Pack<float, N> pack) {
-  AK_UNROLL for (int width = N / 2; width; width /= 2) {
-    AK_UNROLL for (int lane = 0; lane < width; ++lane) pack[lane] = Op::combine(pack[lane], pack[lane + width]);
-  }
-  return pack[0];
+AK_DEVICE float across_lanes(const Pack<float, N>& pack) {
+  if constexpr (N == 1) return pack[0];
+  else return across_lanes<Op>(each<(N + 1) / 2>([&](int lane) {
+    return lane < N / 2 ? Op::combine(pack[lane], pack[N - 1 - lane]) : pack[lane];
+  }));
 }
 
 // Each run of THREADS neighbouring threads, a power of two, gets its total.

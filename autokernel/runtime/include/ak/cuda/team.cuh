@@ -37,6 +37,27 @@ struct Team {
     return across_threads<Op, THREADS>(packs[0]);
   }
 
+  // The greatest of those lanes, and the sum of exp(lane - greatest), in one pass.
+  template <Index COUNT, int UNROLL, class F>
+  AK_DEVICE Pack<float, 2> softmax(F f) const {
+    constexpr int N = decltype(f(COUNT))::size;
+    float top = -INFINITY, total = 0.f;
+    _Pragma("unroll 1") for (Index first = member; first < COUNT; first += UNROLL * THREADS) {
+      const auto packs =
+          each<UNROLL>([&](int step) { return f(least<Index>(first + step * THREADS, COUNT - 1)); });
+      const auto tops = each<UNROLL>([&](int step) { return across_lanes<Max>(packs[step]); });
+      const float highest = maximum(top, across_lanes<Max>(tops)), base = highest == -INFINITY ? 0.f : highest;
+      const auto sums = each<UNROLL>([&](int step) {
+        const float sum = across_lanes<Sum>(each<N>([&](int lane) { return fast_exp(packs[step][lane] - base); }));
+        return first + step * THREADS < COUNT ? sum : 0.f;
+      });
+      total = total * expf(top - base) + across_lanes<Sum>(sums);
+      top = highest;
+    }
+    const float greatest = across_threads<Max, THREADS>(top);
+    return {{greatest, across_threads<Sum, THREADS>(total * expf(top - greatest))}};
+  }
+
   // The packs f(0) ... f(COUNT - 1) combined lane by lane, for this thread's own columns.
   template <class Op, Index COUNT, int UNROLL, class F>
   AK_DEVICE auto fold(F f) const {

@@ -1,4 +1,4 @@
-// Tiles in shared memory, and a warp's product of two: on tensor cores for 16 bits, with FMA for fp32.
+// Tiles in shared memory, and a warp's product of two: with FMA for float, else on tensor cores.
 #pragma once
 #include "ak/cuda/pack.cuh"
 
@@ -6,6 +6,8 @@ namespace ak {
 
 template <class T> constexpr bool is_pointer = false;
 template <class T> constexpr bool is_pointer<T*> = true;
+template <class T> constexpr bool is_tf32 = false;
+template <> constexpr bool is_tf32<tf32> = true;
 
 // One side of a product: OUTER rows or columns by DEPTH, both multiples of 16. Neighbours in memory run
 // along the depth or across it. Lines are padded by 16 bytes, so that eight of them cover all banks.
@@ -78,6 +80,16 @@ AK_DEVICE void multiply_fragments(float (&sums)[M][N][4], const unsigned (&a)[M]
   }
 }
 
+// sums += a * right[column ...] for fragments of tf32. This thread's part of each lies at the depths k0 and k1.
+template <int M, int N, class Right>
+AK_DEVICE void multiply_tf32(float (&sums)[M][N][4], const unsigned (&a)[M][4], Right right, int column, int k0, int k1) {
+  AK_UNROLL for (int n = 0; n < N; ++n) {
+    const int own = column + 8 * n + threadIdx.x % 32 / 4;
+    const unsigned b0 = right.at(own, k0)->rounded(), b1 = right.at(own, k1)->rounded();
+    AK_UNROLL for (int m = 0; m < M; ++m) mma<tf32>(sums[m][n], a[m], b0, b1);
+  }
+}
+
 // sums += left[row ...] * right[column ...] over the tiles' whole depth, by one warp. N is even.
 template <int M, int N, class Left, class Right>
 AK_DEVICE void multiply(float (&sums)[M][N][4], Left left, int row, Right right, int column) {
@@ -86,6 +98,14 @@ AK_DEVICE void multiply(float (&sums)[M][N][4], Left left, int row, Right right,
       unsigned a[M][4];
       AK_UNROLL for (int m = 0; m < M; ++m) left.template fragment<true>(a[m], row + 16 * m, k);
       multiply_fragments(sums, a, right, column, k);
+    }
+  } else if constexpr (is_tf32<typename Left::Element>) {
+    AK_UNROLL for (int first = 0; first < Left::depth; first += 8) {
+      const int k = first + threadIdx.x % 4;
+      unsigned a[M][4];
+      AK_UNROLL for (int j = 0; j < 4 * M; ++j)
+        a[j / 4][j % 4] = left.at(row + row_of(j / 4, j % 2 * 2), k + j % 4 / 2 * 4)->rounded();
+      multiply_tf32(sums, a, right, column, k, k + 4);
     }
   } else {
     _Pragma("unroll 2") for (int k = 0; k < Left::depth; k += 4) {
