@@ -1,5 +1,6 @@
 """The generator's CUDA: run in the emulator on the harness's cases, and compiled by nvcc."""
 
+import contextlib
 import random
 import re
 import shutil
@@ -39,6 +40,15 @@ def assert_passes(path, source, every_case=False):
                 assert (fault := trial.expectation.mismatch(outputs)) is None, f"{case.title}: {fault}"
                 if case is EXAMPLE:
                     assert all(map(same_bits, outputs.values(), leaves(candidate(*trial.inputs)).values()))
+
+
+@contextlib.contextmanager
+def tf32_allowed():
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
 
 
 def drawn_source(path, seed, target="sm_90"):
@@ -81,10 +91,11 @@ def test_the_other_lowerings_are_right(name, tmp_path):
         ("softmax", {"M": 2, "N": 20002}, {}, "team.softmax<"),
         ("total", {"M": 3, "N": 50001}, {}, "map1"),
         ("gated_mlp", {"K": 520}, {"matmul0.splits": "4", "matmul0.stages": "4"}, "splits = 3"),
+        ("matmul", {}, {"matmul0.method": "library"}, "torch.addmm"),
         ("decode_attention", {"S": 700}, {}, "splits = 4"),
     ],
 )
-def test_long_sums_are_right(name, sizes, choices, mark, tmp_path):
+def test_long_sums_and_library_calls_are_right(name, sizes, choices, mark, tmp_path):
     path = write_family(tmp_path, name, "float16", **sizes)
     source = Generator(path, "cuda").source(choices)
     assert mark in source
@@ -101,13 +112,28 @@ def test_a_long_softmax_treats_infinities_as_pytorch_does(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["batched_matmul", "masked_attention"])
-def test_tf32_is_used_only_where_the_settings_allow_it(name, tmp_path, monkeypatch):
+def test_tf32_is_used_only_where_the_settings_allow_it(name, tmp_path):
     path = write_family(tmp_path, name)
     assert "tf32" not in Generator(path, "cuda").source({})
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    source = Generator(path, "cuda").source({})
-    assert "Element = tf32" in source
-    assert_passes(path, source)
+    with tf32_allowed():
+        source = Generator(path, "cuda").source({})
+        assert "Element = tf32" in source
+        assert_passes(path, source)
+
+
+@pytest.mark.parametrize("splits", ["1", "4"])
+def test_keys_that_a_mask_hides_are_not_read(splits, tmp_path):
+    inputs = "randn(1, 2, 40, 16), randn(1, 2, 600, 16), randn(1, 2, 600, 16), randn(40, 600) > 0"
+    path = write_problem(tmp_path, "return F.scaled_dot_product_attention(x, y, z, m)", inputs)
+    source = Generator(path, "cuda").source(
+        {"attention0.hidden_keys": "skipped", "attention0.splits": splits}
+    )
+    q, k, v, mask = eval(inputs, {"randn": torch.randn})
+    mask &= torch.arange(600) < 100 + torch.arange(40)[:, None]
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+    v[:, :, 256:] = torch.nan
+    with emulated():
+        torch.testing.assert_close(load_candidate(tmp_path, source)(q, k, v, mask), expected)
 
 
 def test_offsets_pass_two_to_the_31(tmp_path):
@@ -117,7 +143,7 @@ def test_offsets_pass_two_to_the_31(tmp_path):
     path = write_problem(tmp_path, "return x.softmax(-1), x @ x.t()", far_rows)
     x = eval(far_rows)
     with emulated():
-        results = load_candidate(tmp_path, Generator(path, "cuda").source({"matmul0.tile": "16x32"}))(x)
+        results = load_candidate(tmp_path, Generator(path, "cuda").source({"matmul0.method": "dot"}))(x)
     dense = x.float().contiguous()
     torch.testing.assert_close(results, (dense.softmax(-1).half(), (dense @ dense.t()).half()))
 

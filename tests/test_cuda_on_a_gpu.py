@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from test_cuda_generator import tf32_allowed
 from test_generator import load_candidate
 
 from autokernel.bench.families import DTYPES, FAMILIES, write_family
@@ -35,9 +36,9 @@ def test_each_family_passes_the_harness(name, dtype, tmp_path):
     assert evaluation.evidence.resources
 
 
-def test_tf32_products_are_right(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    candidate = load_candidate(tmp_path, generated(write_family(tmp_path, "batched_matmul")))
+def test_tf32_products_are_right(tmp_path):
+    with tf32_allowed():
+        candidate = load_candidate(tmp_path, generated(write_family(tmp_path, "batched_matmul")))
     x, y = (torch.randint(-9, 9, shape).float() for shape in ((3, 20, 24), (3, 24, 40)))  # exact in TF32
     assert torch.equal(candidate(x.cuda(), y.cuda()).cpu(), (x @ y).relu())
 

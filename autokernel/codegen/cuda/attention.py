@@ -3,10 +3,12 @@
 import math
 
 from autokernel.backends.targets import Target
-from autokernel.codegen.cuda.function import Function, Shape
+from autokernel.codegen.cuda.function import Shape
 from autokernel.codegen.cuda.packs import without_branches
 from autokernel.codegen.cuda.tiles import RESULT_PADDING, TilePrinter, source, whole
 from autokernel.codegen.expr import make
+from autokernel.codegen.gpu.function import Function, knob
+from autokernel.codegen.gpu.masks import mask_of, with_visible_keys
 from autokernel.codegen.gpu.splits import even_splits, power_of_two
 from autokernel.codegen.kernels import Attention, Map
 from autokernel.codegen.rewrite import substitution
@@ -14,31 +16,33 @@ from autokernel.core.errors import UnsupportedError
 from autokernel.core.knob import Choices, Knob
 
 _WARP_ROWS, _BUSY_WARPS = 16, 8
-_RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
+_RESERVED_BYTES = 1024  # of shared memory, for each block: by the driver, or by a reduction
 _MAX_COLUMNS = 256  # a row's sums must fit the registers of four threads
+_MIN_SKIPPING_KEYS = 1024  # under which the launch that finds them costs more than it saves
 _MIN_SPLIT_KEYS, _MAX_SPLITS = 128, 64
 
 
-def knobs(prefix: str, kernel: Attention, target: Target) -> list[Knob]:
+def knobs(kernel: Attention, target: Target) -> list[Knob]:
     if kernel.column.attr > _MAX_COLUMNS:
         raise UnsupportedError(f"the CUDA generator does not support attention heads over {_MAX_COLUMNS}")
     most = max(_WARP_ROWS, power_of_two(kernel.row.attr))
-    rows = dict.fromkeys(str(min(count, most)) for count in (64, 128, 32))
     head_bytes = kernel.column.attr * kernel.values.attr.dtype.itemsize
-    keys = ("64", "32", "128") if head_bytes <= 128 else ("64", "32") if head_bytes <= 256 else ("32", "16")
-    splits = [str(count) for count in (1, 2, 4, 8, 16) if count * _MIN_SPLIT_KEYS // 2 <= kernel.key.attr]
+    keys = (64, 32, 128) if head_bytes <= 128 else (64, 32) if head_bytes <= 256 else (32, 16)
+    splits = [count for count in (1, 2, 4, 8, 16) if count * _MIN_SPLIT_KEYS // 2 <= kernel.key.attr]
+    skips = ("skipped", "computed") if kernel.key.attr >= _MIN_SKIPPING_KEYS else ("computed", "skipped")
+    may_split = len(splits) > 1 and _starves(kernel, _WARP_ROWS, target)
     return [
-        Knob(name=f"{prefix}block_rows", values=tuple(rows), concern="compute"),
-        Knob(name=f"{prefix}block_keys", values=keys, concern="memory"),
-        Knob(
-            name=f"{prefix}splits",
-            values=("auto", *splits * (len(splits) > 1 and _starves(kernel, _WARP_ROWS, target))),
-            concern="threading",
-        ),
+        knob("block_rows", "compute", [min(count, most) for count in (64, 128, 32)]),
+        knob("block_keys", "memory", [min(count, max(16, power_of_two(kernel.key.attr))) for count in keys]),
+        knob("splits", "threading", ["auto", *splits * may_split]),
+        knob("hidden_keys", "compute", skips if mask_of(kernel) and kernel.key.attr > 64 else ["computed"]),
     ]
 
 
 def print_attention(name: str, kernel: Attention, choices: Choices, target: Target) -> list[Function | Map]:
+    before: list[Map] = []
+    if choices["hidden_keys"] == "skipped" and (mask := mask_of(kernel)):
+        before, kernel = with_visible_keys(kernel, mask)
     queries = source(kernel.queries, kernel.row, kernel.depth)
     keys = source(kernel.keys, kernel.key, kernel.depth)
     values = source(kernel.values, kernel.column, kernel.key)
@@ -48,9 +52,8 @@ def print_attention(name: str, kernel: Attention, choices: Choices, target: Targ
         stage = keys.tile_bytes(block_keys, depth) + values.tile_bytes(columns, block_keys)
         return max(queries.tile_bytes(rows, depth) + 2 * stage, 4 * rows * (columns + RESULT_PADDING))
 
-    rows = int(choices["block_rows"])
-    block_keys = min(int(choices["block_keys"]), max(16, power_of_two(kernel.key.attr)))
-    while shared_bytes(rows, block_keys) > target.shared_bytes_per_block:
+    rows, block_keys = int(choices["block_rows"]), int(choices["block_keys"])
+    while shared_bytes(rows, block_keys) + _RESERVED_BYTES > target.shared_bytes_per_block:
         if rows == block_keys == 16:
             raise UnsupportedError(
                 f"attention heads of {depth} do not fit the shared memory of {target.name}"
@@ -63,7 +66,8 @@ def print_attention(name: str, kernel: Attention, choices: Choices, target: Targ
     )
     fitting = target.multiprocessors * resident // _blocks(kernel, rows)
     wanted = (
-        min(fitting, kernel.key.attr // _MIN_SPLIT_KEYS, _MAX_SPLITS) if _starves(kernel, rows, target) else 1
+        min(fitting, kernel.key.attr // _MIN_SKIPPING_KEYS = 1024  # under which the launch that finds them costs more than it saves
+_MIN_SPLIT_KEYS, _MAX_SPLITS) if _starves(kernel, rows, target) else 1
     )
     steps = math.ceil(kernel.key.attr / block_keys)
     splits = even_splits(steps, wanted if choices["splits"] == "auto" else int(choices["splits"]))
@@ -74,9 +78,11 @@ def print_attention(name: str, kernel: Attention, choices: Choices, target: Targ
     place = {kernel.batch: "batch", kernel.row: "row", kernel.key: "key"}
     product = make("hole", "float", *place, attr="product")
     score = without_branches(substitution({kernel.product: product})(kernel.score))
-    printer.value("score", place, "float product", score)
+    printer.value("score", place, score, "float product")
     for label, operand in (("queries", queries), ("keys", keys), ("values", values)):
         printer.source(label, operand)
+    if kernel.visible:
+        printer.value("visible", {kernel.batch: "batch", kernel.row: "row"}, kernel.visible)
     plan = {
         "keys": kernel.key.attr,
         "block_rows": rows,
@@ -90,7 +96,7 @@ def print_attention(name: str, kernel: Attention, choices: Choices, target: Targ
     }
     threads = target.warp_size * rows // _WARP_ROWS
     shape = Shape(_blocks(kernel, rows) * splits, threads, shared_bytes(rows, block_keys))
-    return printer.define(name, "attention", plan, shape)
+    return [*before, *printer.define(name, "attention", plan, shape)]
 
 
 def _blocks(kernel: Attention, rows: int) -> int:

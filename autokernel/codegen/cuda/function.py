@@ -8,15 +8,11 @@ from autokernel.codegen.candidate import PrintedStep
 from autokernel.codegen.cuda.values import C_TYPES, CudaEmitter
 from autokernel.codegen.emitter import indented, pointer_names
 from autokernel.codegen.expr import walk
+from autokernel.codegen.gpu.function import Function, operands
 from autokernel.codegen.kernels import Kernel, Tensor, reads
 from autokernel.runtime.memory import span
 
 _NARROW_LIMIT = 2**30  # with room for the ends of tiles, which pass the ends of tensors
-
-
-class Function(NamedTuple):
-    text: str
-    step: PrintedStep
 
 
 class Shape(NamedTuple):
@@ -52,7 +48,7 @@ def define(
         *indented(body, "  "),
         "}",
     ]
-    operands = f"reads={[tensor.name for tensor in reads(kernel)]}, writes={[kernel.target.name]}"
     shared = f", shared_bytes={shape.shared_bytes}" if shape.shared_bytes else ""
-    launch = f"CudaLaunch({name!r}, grid=({shape.blocks},), block=({shape.threads},), {operands}{shared})"
+    sizes = f"grid=({shape.blocks},), block=({shape.threads},)"
+    launch = f"CudaLaunch({name!r}, {sizes}, {operands(kernel)}{shared})"
     return Function("\n".join(lines), PrintedStep(kernel, launch))

@@ -5,20 +5,17 @@ from typing import NamedTuple
 
 from autokernel.backends.targets import Target
 from autokernel.codegen import index
-from autokernel.codegen.cuda.function import Function, Shape, define, pointers_of
+from autokernel.codegen.cuda.function import Shape, define, pointers_of
 from autokernel.codegen.cuda.packs import Packs, best_packs
 from autokernel.codegen.cuda.values import CudaEmitter, may_approximate
 from autokernel.codegen.expr import Expr, make
-from autokernel.codegen.gpu.maps import reductions
+from autokernel.codegen.gpu.function import Function, knob
+from autokernel.codegen.gpu.maps import reductions, sum_of_exponentials
 from autokernel.codegen.gpu.splits import power_of_two
 from autokernel.codegen.kernels import Map
 from autokernel.codegen.rewrite import substitution
 from autokernel.core.knob import Choices, Knob
 
-KNOBS = [
-    Knob(name="map.packs", values=("4", "2", "8", "1"), concern="memory"),
-    Knob(name="map.threads", values=("256", "128", "512"), concern="threading"),
-]
 _BUSY_THREADS = 1024  # for each multiprocessor
 _MIN_TEAM = 8  # 16 bytes each fill a cache line
 _MAX_HOLDING_TEAM, _MAX_TEAM = 512, 1024  # the larger leaves a thread only 64 registers
@@ -36,10 +33,19 @@ class _Plan(NamedTuple):
     rereads: bool = False  # each pass over a row loads it again
 
 
+def knobs(kernels: list[Map]) -> list[Knob]:
+    """Without Maps they serve those that another choice brings, at their defaults."""
+    count = None if kernels else 1
+    return [
+        knob("packs", "memory", (4, 2, 8, 1)[:count]),
+        knob("threads", "threading", (256, 128, 512)[:count]),
+    ]
+
+
 def print_map(name: str, kernel: Map, choices: Choices, target: Target) -> Function:
     row, column = kernel.axes
     stored = best_packs(column, kernel.target.load(kernel.address), kernel.body)
-    plan = _plan(kernel, stored, int(choices["map.packs"]), int(choices["map.threads"]), target)
+    plan = _plan(kernel, stored, int(choices["packs"]), int(choices["threads"]), target)
     emitter = _TeamEmitter(kernel, plan)
     emitter.scopes[0].variables = {row: "row"}
     emitter.emit(
@@ -106,12 +112,6 @@ def _in_fewer_passes(body: Expr, column: Expr) -> Expr:
             top, summed = (make("lane", "float", both, index.literal(lane)) for lane in (0, 1))
             return _in_fewer_passes(substitution({greatest: top, total: summed})(body), column)
     return body
-
-
-def sum_of_exponentials(greatest: Expr) -> Expr:
-    variable, term = greatest.args
-    exponential = make("exp", "float", make("sub", "float", term, greatest))
-    return make("reduce", "float", variable, exponential, attr="sum" if greatest.attr == "max" else None)
 
 
 class _TeamEmitter(CudaEmitter):

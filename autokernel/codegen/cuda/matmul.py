@@ -4,9 +4,11 @@ import math
 from typing import NamedTuple
 
 from autokernel.backends.targets import Target
-from autokernel.codegen.cuda.function import Function, Shape
-from autokernel.codegen.cuda.tiles import RESULT_PADDING, TilePrinter, element_type, source
+from autokernel.codegen.cuda.function import Shape
+from autokernel.codegen.cuda.tiles import RESULT_PADDING, TilePrinter, source
+from autokernel.codegen.gpu import library
 from autokernel.codegen.gpu.contractions import as_reductions
+from autokernel.codegen.gpu.function import Function, has_tensor_cores, knob
 from autokernel.codegen.gpu.splits import even_splits, power_of_two
 from autokernel.codegen.kernels import Map, Product
 from autokernel.core.knob import Choices, Knob
@@ -34,15 +36,14 @@ _TILES = {
         _Tile(16, 32, 1, 2),
     )
 }
-_NO_TILE = "none"  # dot products: with few rows only the bandwidth counts
-_MAX_UNTILED_ROWS = 4
+_MAX_UNTILED_ROWS = 4  # with so few, only the bandwidth counts
 _OFFERED_TILES = 5
 _MAX_FP32_TILE = 128 * 128
 _LOAD_COST = 64  # of an element in a tile's edge, in multiplications
 _MIN_SPLIT_DEPTH, _MAX_SPLITS = 256, 32
 
 
-def knobs(prefix: str, kernel: Product, target: Target) -> list[Knob]:
+def knobs(kernel: Product, target: Target, is_alone: bool) -> list[Knob]:
     def cost(name: str) -> float:
         tile = _TILES[name]
         splits = _automatic_splits(kernel, tile, target)
@@ -50,29 +51,38 @@ def knobs(prefix: str, kernel: Product, target: Target) -> list[Knob]:
         work = tile.rows * tile.width + _LOAD_COST * (tile.rows + tile.width)
         return waves * work * (kernel.depth.attr / splits + _MIN_SPLIT_DEPTH * (1 + (splits > 1)) / 2)
 
-    is_narrow = kernel.left.attr.dtype.itemsize == 2
+    dtype = kernel.left.attr.dtype
     fitting = [
         name
         for name, tile in _TILES.items()
-        if (element_type(kernel) != "float" or tile.rows * tile.width <= _MAX_FP32_TILE)
+        if (has_tensor_cores(dtype) or tile.rows * tile.width <= _MAX_FP32_TILE)
         and _result_bytes(tile) <= target.shared_bytes_per_block
     ]
-    tiles = sorted(fitting, key=cost)[:_OFFERED_TILES]
+    methods = ["dot"]
     if (fewest := min(kernel.row.attr, kernel.column.attr)) <= _MAX_UNTILED_ROWS:
-        tiles.insert(0 if fewest == 1 else 1, _NO_TILE)
-    depths = ("64", "32", "128") if is_narrow else ("32", "16", "64")
-    splits = [str(count) for count in (1, 2, 4, 8) if count * _MIN_SPLIT_DEPTH // 4 <= kernel.depth.attr]
+        methods.insert(int(fewest > 1), "sums")
+    if library.can_call(kernel) and not (is_alone and library.needs_no_epilogue(kernel)):
+        methods.append("library")
+    depths = (64, 32, 128) if dtype.itemsize == 2 else (32, 16, 64)
+    splits = [count for count in (1, 2, 4, 8) if count * _MIN_SPLIT_DEPTH // 4 <= kernel.depth.attr]
     return [
-        Knob(name=f"{prefix}tile", values=tuple(tiles), concern="compute"),
-        Knob(name=f"{prefix}block_depth", values=depths, concern="memory"),
-        Knob(name=f"{prefix}stages", values=("3", "4", "2"), concern="memory"),
-        Knob(name=f"{prefix}splits", values=("auto", *splits * (len(splits) > 1)), concern="threading"),
+        knob("method", "compute", methods),
+        knob("tile", "compute", sorted(fitting, key=cost)[:_OFFERED_TILES]),
+        knob(
+            "block_depth",
+            "memory",
+            [min(depth, max(16, power_of_two(kernel.depth.attr))) for depth in depths],
+        ),
+        knob("stages", "memory", (3, 4, 2)),
+        knob("splits", "threading", ["auto", *splits * (len(splits) > 1)]),
     ]
 
 
 def print_product(name: str, kernel: Product, choices: Choices, target: Target) -> list[Function | Map]:
-    if choices["tile"] == _NO_TILE:
+    if choices["method"] == "sums":
         return [*as_reductions(kernel)]
+    if choices["method"] == "library" and library.can_call(kernel):
+        return library.print_calls(name, kernel)
     tile = _TILES[choices["tile"]]
     columns = tile.width // len(kernel.rights)
     left = source(kernel.left, kernel.row, kernel.depth)
@@ -82,8 +92,7 @@ def print_product(name: str, kernel: Product, choices: Choices, target: Target) 
     def stage_bytes(depth: int) -> int:
         return left.tile_bytes(tile.rows, depth) + len(rights) * first.tile_bytes(columns, depth)
 
-    depth = min(int(choices["block_depth"]), max(16, power_of_two(kernel.depth.attr)))
-    stages = int(choices["stages"])
+    depth, stages = int(choices["block_depth"]), int(choices["stages"])
     while stages * stage_bytes(depth) > target.shared_bytes_per_block:
         depth, stages = (depth // 2, stages) if depth > 16 else (depth, stages - 1)
     wanted = _automatic_splits(kernel, tile, target) if choices["splits"] == "auto" else choices["splits"]

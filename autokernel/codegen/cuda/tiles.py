@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from autokernel.codegen.cuda.function import Function, Shape, define, index_type, pointers_of
+from autokernel.codegen.cuda.function import Shape, define, index_type, pointers_of
 from autokernel.codegen.cuda.packs import WORD_BYTES, Packs, best_packs
 from autokernel.codegen.cuda.values import C_TYPES, CudaEmitter, may_approximate
 from autokernel.codegen.emitter import indented
 from autokernel.codegen.expr import Expr, make
+from autokernel.codegen.gpu.function import Function, has_tensor_cores
 from autokernel.codegen.gpu.maps import step
 from autokernel.codegen.gpu.splits import Partials
 from autokernel.codegen.kernels import Attention, Map, Product
@@ -46,14 +47,8 @@ def source(load: Expr, outer: Expr, depth: Expr, along_depth: bool | None = None
     return Source(load, outer, depth, along_depth, in_runs=False)
 
 
-def element_type(kernel: Product | Attention) -> str:
-    """What its tiles hold. Only "float" leaves the tensor cores out."""
-    dtype = kernel.operands[0].attr.dtype
-    return (
-        "tf32"
-        if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        else C_TYPES[dtype]
-    )
+def _element_type(dtype: torch.dtype) -> str:
+    return "tf32" if dtype == torch.float32 and has_tensor_cores(dtype) else C_TYPES[dtype]
 
 
 def whole(size: int, unit: int) -> int:
@@ -101,8 +96,8 @@ class TilePrinter:
         head = f"Index batch, Index split, Index row, Index column, {parameters}"
         self._add("finish", self._emitter.function(head, variables, body))
 
-    def value(self, name: str, variables: Mapping[Expr, str], more: str, expr: Expr) -> None:
-        head = ", ".join([*(f"Index {each}" for each in variables.values()), more])
+    def value(self, name: str, variables: Mapping[Expr, str], expr: Expr, *more: str) -> None:
+        head = ", ".join([*(f"Index {each}" for each in variables.values()), *more])
         self._add(
             name, self._emitter.function(head, variables, lambda: f"return {self._emitter.value(expr)};")
         )
@@ -123,7 +118,7 @@ class TilePrinter:
         down = step(kernel.address, kernel.column) != 1 and step(kernel.address, kernel.row) == 1
         common = {"lanes": self._packs.lanes, "finish_down": down, "shared_bytes": shape.shared_bytes}
         members = [
-            f"using Element = {element_type(kernel)};",
+            f"using Element = {_element_type(kernel.operands[0].attr.dtype)};",
             f"using Index = {index_type(kernel)};",
             *(
                 f"static constexpr {'bool' if type(size) is bool else 'Index'} {key} = {str(size).lower()};"

@@ -66,8 +66,9 @@ struct RunningSoftmax {
 // score(batch, row, key, product) scales and masks. finish(batch, split, row, column, pack, top, total) gets
 // Plan::lanes columns of the result, which is zero if every score is -inf. With several splits, that is the
 // result over a part of the keys, and the row's `top` and `total` tell its weight.
-template <class Plan, class Finish, class Score, class Query, class Key, class Value>
-AK_DEVICE void attention(Finish finish, Score score, Query query, Key key, Value value) {
+// If there is a visible(batch, row), keys from there on are masked for that row, and may be skipped.
+template <class Plan, class Finish, class Score, class Query, class Key, class Value, class... Visible>
+AK_DEVICE void attention(Finish finish, Score score, Query query, Key key, Value value, Visible... visible) {
   using T = typename Plan::Element;
   using Index = typename Plan::Index;
   constexpr int depth = ceil_div(Plan::depth, 16) * 16, columns = ceil_div(Plan::columns, 16) * 16;
@@ -88,8 +89,12 @@ AK_DEVICE void attention(Finish finish, Score score, Query query, Key key, Value
   const Index block_row = Index(down - 1 - blockIdx.x % down) * block_rows;
   const int warp_row = threadIdx.x / 32 * 16 * M;
   const Index first_row = block_row + warp_row;
-  const Index visible = Plan::causal ? least<Index>(Plan::keys, block_row + block_rows) : Plan::keys;
-  const Index all_steps = ceil_div(visible, block_keys), share = ceil_div(all_steps, Plan::splits);
+  Index needed = Plan::causal ? least<Index>(Plan::keys, block_row + block_rows) : Plan::keys;
+  if constexpr (sizeof...(Visible) > 0) {
+    const Index row = least<Index>(block_row + threadIdx.x % block_rows, Plan::rows - 1);
+    needed = least(needed, Index(across_threads<Max, threads>(visible(batch, row)...)));
+  }
+  const Index all_steps = ceil_div(needed, block_keys), share = ceil_div(all_steps, Plan::splits);
   const Index first = split * share, end = least(first + share, all_steps);
 
   const QueryTile queries{shared_memory<T>()};
