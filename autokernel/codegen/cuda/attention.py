@@ -65,12 +65,9 @@ def print_attention(name: str, kernel: Attention, choices: Choices, target: Targ
         _BUSY_WARPS * _WARP_ROWS // rows,
     )
     fitting = target.multiprocessors * resident // _blocks(kernel, rows)
-    wanted = (
-        min(fitting, kernel.key.attr // _MIN_SKIPPING_KEYS = 1024  # under which the launch that finds them costs more than it saves
-_MIN_SPLIT_KEYS, _MAX_SPLITS) if _starves(kernel, rows, target) else 1
-    )
+    most = min(kernel.key.attr // _MIN_SPLIT_KEYS, _MAX_SPLITS) if _starves(kernel, rows, target) else 1
     steps = math.ceil(kernel.key.attr / block_keys)
-    splits = even_splits(steps, wanted if choices["splits"] == "auto" else int(choices["splits"]))
+    splits = even_splits(steps, min(fitting, most) if choices["splits"] == "auto" else int(choices["splits"]))
 
     top, total = (make("hole", "float", attr=text) for text in ("top", "total"))
     holes = {kernel.result: "result[lane]", top: "top", total: "total"}
