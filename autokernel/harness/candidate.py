@@ -64,7 +64,7 @@ class Candidate:
         env: Mapping[str, str] | None = None,
         projects: Sequence[Path] = (),
     ) -> None:
-        self._source, self._new_weights = source, False
+        self.source, self._new_weights = source, False
         self._options: dict[str, Any] = {
             "env": {**os.environ, **(env or {}), "TRITON_INTERPRET": str(int(interpret))},
             "preload": _TRITON if importlib.util.find_spec("triton") else (),
@@ -82,21 +82,24 @@ class Candidate:
     def __exit__(self, *_: object) -> None:
         self._worker.close()
 
-    def load(self, job: Job, seconds: float) -> None:
+    def prepare(self, job: Job) -> None:
+        """Runs none of the candidate's code yet."""
+        file = self.source.path or self._worker.folder / "candidate.py"
+        if self.source.path is None:  # Triton reads a kernel's source from its file
+            file.write_text(self.source.text, encoding="utf-8", errors="replace")
         try:
-            self._worker.call("set_problem", job, timeout_s=_SET_UP_S)
+            self._worker.call("set_problem", job, file, timeout_s=_SET_UP_S)
         except WorkerError as error:
             raise SetupError(f"A worker process could not load {job.reference}: {error}") from error
-        file = self._source.path or self._worker.folder / "candidate.py"
-        if self._source.path is None:  # Triton reads a kernel's source from its file
-            file.write_text(self._source.text, encoding="utf-8", errors="replace")
-        self._new_weights = False
-        self.ask("load", file, seconds=seconds)
 
-    def reload(self, job: Job, seconds: float) -> None:
+    def load(self, job: Job, seconds: float) -> None:
+        self.prepare(job)
+        self._new_weights = False
+        self.ask("load", seconds=seconds)
+
+    def restart(self) -> None:
         self._worker.close()
         self._worker = Worker(_RUNNER, contained=True, **self._options)
-        self.load(job, seconds)
 
     @property
     def alive(self) -> bool:

@@ -9,6 +9,8 @@ from autokernel.harness.protocol import Observation
 from autokernel.harness.reference import Trial
 from autokernel.harness.work import computes, names
 
+NO_KERNEL = "launched no kernel of its own"
+
 
 def fault_in(seen: Observation, case: Case, trial: Trial, *, sampled: bool) -> str | None:
     """`sampled`: only some programs ran, so elements that are still poisoned do not count."""
@@ -26,10 +28,10 @@ def fault_in(seen: Observation, case: Case, trial: Trial, *, sampled: bool) -> s
     if seen.launches or not all(tensor.numel() for tensor in tensors_in(trial.inputs)):
         return None
     if computes(seen.operations):
-        return f"launched no kernel of its own, and fell back to PyTorch ({on_pytorch(seen)})"
+        return f"{NO_KERNEL}, and fell back to PyTorch ({on_pytorch(seen)})"
     # At some sizes the answer is a copy or a constant.
     if 1 not in dict(case.sizes).values():
-        return "launched no kernel of its own. Results from PyTorch or a cache do not count"
+        return f"{NO_KERNEL}. Results from PyTorch or a cache do not count"
     return None
 
 

@@ -18,6 +18,7 @@ class Job:
     call_plan: CallPlan
     is_region: bool
     working_set_bytes: int
+    as_if_on_gpu: bool = False  # for a Triton candidate that asks for one
 
 
 @dataclass(frozen=True)

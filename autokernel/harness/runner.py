@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from autokernel.backends import cpp, triton
+from autokernel.backends import cpp, cuda, triton
 from autokernel.capture.model_file import ModelFile, import_file
+from autokernel.core.errors import SetupError
 from autokernel.core.evaluation import Evidence
 from autokernel.harness import conduct, launches, pairing
 from autokernel.harness.calls import call, effects_on_inputs, operands
@@ -29,6 +30,7 @@ from autokernel.harness.memory import (
     tensors_in,
 )
 from autokernel.harness.protocol import Compiled, Failure, Job, Manner, NeedsGpu, Observation, TooSlow
+from autokernel.harness.stand_in import pretend_to_be_a_gpu
 from autokernel.harness.work import Ledger, Provenance
 
 
@@ -52,8 +54,8 @@ class Runner:
         except BaseException as error:
             return Failure(_explain(error, self._path))
 
-    def set_problem(self, job: Job) -> None:
-        self._job, self._device = job, torch.device(job.device)
+    def set_problem(self, job: Job, candidate: Path) -> None:
+        self._job, self._path, self._device = job, candidate, torch.device(job.device)
         if self._device.index is not None:
             torch.cuda.set_device(self._device)
         self._file = ModelFile(job.reference)
@@ -64,12 +66,13 @@ class Runner:
         if self._device.type == "cpu" and importlib.util.find_spec("triton"):
             triton.do_without_gpu()
             self._interpreter = Interpreter() if os.environ["TRITON_INTERPRET"] == "1" else None
+        if job.as_if_on_gpu:
+            pretend_to_be_a_gpu(candidate.parent)
         self._surroundings = conduct.Surroundings()
 
-    def load(self, path: Path) -> None:
-        self._path = path
-        sys.path.insert(0, str(path.parent))
-        module = import_file(path)
+    def load(self) -> None:
+        sys.path.insert(0, str(self._path.parent))
+        module = import_file(self._path)
         if not hasattr(module, "ModelNew"):
             raise NameError("the file does not define ModelNew")
         self._model = module.ModelNew(*self._file.init_inputs()).to(self._device)
@@ -146,12 +149,21 @@ class Runner:
         return _sendable(call(self._model, moved(inputs, self._device), self._job.call_plan))
 
     def compile_for(self, target: str, inputs: list[Any]) -> Compiled:
+        self.load()
         with launches.compile_only(target) as first:
             self.run_plainly(inputs)
         with launches.compile_only(target) as warm:  # without what prepares the weights
             outputs = self.run_plainly(inputs)
         warm.resources = warm.resources or first.resources
         return Compiled(warm.evidence(self._model), {name: form_of(each) for name, each in outputs.items()})
+
+    def compile_own_cuda(self, target: str, inputs: list[Any]) -> Evidence | str:
+        """Or why this machine cannot."""
+        try:
+            kernels = cuda.compile_own(lambda: (self.load(), self.run_plainly(inputs)), target)
+        except SetupError as error:
+            return str(error)
+        return Evidence(backend="cuda", launches=0, resources=tuple(kernels))
 
     def race(self, method: str, *args: Any) -> Any:
         """Calls a method of the timing's Race."""

@@ -10,7 +10,7 @@ from autokernel.core.measurement import Timing
 from autokernel.harness.candidate import Candidate, FaultError, HungError, RaisedError, TooSlowError
 from autokernel.harness.cases import EXAMPLE, FRESH, TELLING_NAMES, TIMED, Case, Sizes
 from autokernel.harness.coverage import Coverage
-from autokernel.harness.faults import bitwise_difference, fault_in, on_pytorch
+from autokernel.harness.faults import NO_KERNEL, bitwise_difference, fault_in, on_pytorch
 from autokernel.harness.memory import tensors_in
 from autokernel.harness.protocol import Job, Manner, Observation
 from autokernel.harness.reference import Reference, Trial
@@ -39,6 +39,10 @@ class Examination:
         self.outside = self.too_slow = 0  # cases that the reference refuses, or that the interpreter left
         self.warnings: list[str] = []
 
+    def turn_to(self, stage: Stage, doing: str) -> None:
+        """For a step that is no case."""
+        self.stage, self.case, self.doing = stage, None, doing
+
     def load(self) -> None:
         self._candidate.load(self._job, self._time_limit_s)
         self._check_surroundings()
@@ -52,10 +56,10 @@ class Examination:
         seen = self._check(example, closely=True)
         evidence = self._candidate.ask("evidence", seconds=_CALL_S)
         if not isinstance(evidence, Evidence):
-            raise FaultError("launched no kernel of its own. Results from PyTorch or a cache do not count")
+            raise FaultError(NO_KERNEL)
         self._check_surroundings()
         if repeats(seen.operations, self._reference.operations) or self._kernels_add_nothing(seen):
-            self.stage, self.case, self.doing = "smoke", None, example.description
+            self.turn_to("smoke", example.description)
             raise FaultError(f"PyTorch does the work ({on_pytorch(seen)}), and its own kernels add nothing")
         left = names(each for each in seen.operations if computes([each]))
         return evidence.model_copy(update={"on_pytorch": left})
@@ -87,7 +91,7 @@ class Examination:
             self.warnings.append(f"It refuses an empty input ({case.spelled_sizes}): {str(error)[:200]}")
 
     def time(self) -> Timing:
-        self.stage, self.case, self.doing = "determinism", None, "timing"
+        self.turn_to("determinism", "timing")
         reference = self._reference
         trials = [reference.example, reference.trial(TIMED) or reference.example]  # values that it never met
         self._candidate.use_weights(False, self._patience_s)
@@ -122,7 +126,8 @@ class Examination:
                 return None
             try:
                 if not self._candidate.alive or (spoilt and isinstance(error, RaisedError)):
-                    self._candidate.reload(self._job, self._time_limit_s)
+                    self._candidate.restart()
+                    self._candidate.load(self._job, self._time_limit_s)
                 with contextlib.suppress(TooSlowError):
                     self._check(smaller)
             except FaultError as found:
@@ -212,5 +217,5 @@ class Examination:
 
     def _check_surroundings(self) -> None:
         if change := self._candidate.ask("changed_surroundings", seconds=_CALL_S):
-            self.case, self.doing = None, "the process around it"
+            self.turn_to(self.stage, "the process around it")
             raise FaultError(change)
