@@ -156,6 +156,45 @@ def test_keys_that_a_mask_hides_are_not_read(hidden, splits, tmp_path, interpret
     torch.testing.assert_close(interpreter("run", path, source, {}, [queries, keys, values, mask]), expected)
 
 
+@pytest.mark.parametrize("choices", [{}, {"attention0.hidden_keys": "skipped", "attention0.splits": "2"}])
+@pytest.mark.parametrize(
+    "scores",
+    ["(x @ y.mT / 4).masked_fill(m < 0, -torch.inf)", "x @ y.mT * 0.25 + m.where(m >= 0, -torch.inf)"],
+)
+def test_spelled_attention_is_one_pass(scores, choices, tmp_path, interpreter):
+    inputs = "randn(2, 5, 16), randn(2, 130, 16), randn(2, 130, 24), randn(5, 130)"
+    path = write_problem(tmp_path, f"return ({scores}).softmax(-1) @ z", inputs)
+    source = Generator(path, "triton").source(choices)
+    assert "matmul" not in kernels_of(source) and ("visible" in source) == bool(choices)
+    inputs = ModelFile(path).inputs()
+    inputs[3][2] = -1  # a softmax of nothing is NaN, where PyTorch's attention gives zero
+    expected = ModelFile(path).build()(*inputs)
+    torch.testing.assert_close(interpreter("run", path, source, {}, inputs), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "result", ["a.softmax(-2) @ z", "(p := a.softmax(-1)) @ z, p", "a.softmax(-1).mT @ z"]
+)
+def test_what_only_resembles_attention_is_left_alone(result, tmp_path, interpreter):
+    path = write_problem(tmp_path, f"a = x @ y.mT; return {result}", "randn(16, 16), " * 3)
+    source = Generator(path, "triton").source({})
+    assert "attention" not in kernels_of(source)
+    assert_right(interpreter, path, source)
+
+
+@pytest.mark.parametrize(("bias", "method"), [(True, "dot"), (True, "library"), (False, "dot")])
+def test_queries_keys_and_values_come_from_one_product(bias, method, tmp_path, interpreter):
+    body = (
+        "q, k, v = (f(x).unflatten(-1, (-1, 16)).transpose(1, 2) for f in self.f); "
+        "return F.scaled_dot_product_attention(q, k.softmax(-1), v, enable_gqa=True)"
+    )
+    layers = f"self.f = nn.ModuleList(nn.Linear(24, n, {bias}) for n in (64, 32, 32))"
+    path = write_problem(tmp_path, body, "randn(2, 9, 24)", layers)
+    source = Generator(path, "triton").source({"matmul0.method": method})
+    assert kernels_of(source) == ["matmul", "map", "attention"]
+    assert_right(interpreter, path, source)
+
+
 def test_offsets_pass_two_to_the_31(tmp_path, interpreter):
     far_rows = (
         "torch.empty_strided((3, 32), (2**30 + 64, 1), dtype=torch.half).normal_()"  # touches few pages

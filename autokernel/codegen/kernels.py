@@ -158,7 +158,7 @@ class Attention:
 
     product is the sum over depth of queries(batch, row, depth) * keys(batch, key, depth). Those two and
     values(batch, key, column) are each one load, of one dtype. If `causal`, keys past `row` are left out.
-    The result of a row whose scores are all -inf is zero.
+    The result of a row whose scores are all -inf is zero, unless `empty_is_nan`.
     """
 
     target: Tensor
@@ -176,6 +176,7 @@ class Attention:
     result: Expr  # the hole in `body`
     address: Expr
     body: Expr
+    empty_is_nan: bool = False
     visible: Expr | None = None  # visible(batch, row), set last of all: keys from there on have no weight
 
     @property

@@ -76,6 +76,10 @@ def _source(load: Expr, axes: Sequence[Expr], producers: Mapping[Tensor, Map]) -
     chain = [load]
     while (producer := producers.get(chain[-1].attr)) and _only_copies(producer):
         chain.append(inliner(producer)(chain[-1]))
+    earliest = chain[-1]
+    is_contracted = earliest.attr.role == "computed" and earliest.attr not in producers
+    if is_contracted and any(index.stride_along(earliest.args[0], axis) is None for axis in axes):
+        return load  # the copy costs nothing as an epilogue, and leaves a plain matrix
     in_runs = [
         link for link in chain if any(Lanes(axis, _MIN_RUN).stride(link.args[0]) == 1 for axis in axes)
     ]

@@ -13,11 +13,23 @@ _MAX_KEYS = 2**24  # positions are compared in fp32
 
 
 def mask_of(kernel: Attention) -> Expr | None:
-    """What is added to the scaled products, if that is all that happens to them."""
-    if kernel.score.op != "add" or kernel.causal or kernel.key.attr > _MAX_KEYS:
+    """The bias that the scaled products get from an addition or a fill, if nothing else happens to them."""
+    score = kernel.score
+    scaled = [arg for arg in score.args if kernel.product in walk(arg)]
+    if score.op not in ("add", "where") or len(scaled) != 1 or scale_of(scaled[0], kernel.product) is None:
         return None
-    bias = kernel.score.args[1]
-    return bias if kernel.key in bias.free and kernel.product not in walk(bias) else None
+    bias = substitution({scaled[0]: const(0, "float")})(score)
+    return bias if kernel.key in bias.free and not kernel.causal and kernel.key.attr <= _MAX_KEYS else None
+
+
+def scale_of(score: Expr, product: Expr) -> float | None:
+    """The factor, if `score` is `product` times a moderate positive constant."""
+    if score is product:
+        return 1.0
+    if score.op not in ("mul", "div") or score.args[0] is not product or score.args[1].op != "const":
+        return None
+    constant = score.args[1].attr
+    return (constant if score.op == "mul" else 1 / constant) if 1e-6 < constant < 1e6 else None
 
 
 def with_visible_keys(kernel: Attention, mask: Expr) -> tuple[list[Map], Attention]:

@@ -5,12 +5,17 @@ from collections.abc import Sequence
 from autokernel.codegen.fusion import Recompute, fuse
 from autokernel.codegen.gpu.contractions import fold_groups, join_products, read_in_place
 from autokernel.codegen.gpu.maps import row_programs
+from autokernel.codegen.gpu.siblings import widen_products
+from autokernel.codegen.gpu.spelled_attention import find_attention
 from autokernel.codegen.kernels import Attention, Kernel, Lowered, Map, Product
 
 
 def tile_programs(lowered: Lowered, recompute: Recompute) -> list[Kernel]:
     programs: list[Kernel] = []
-    for kernel in join_products(fuse(read_in_place(lowered), recompute), lowered.outputs):
+    kernels = fuse(read_in_place(lowered), recompute)
+    for combine in (find_attention, join_products, widen_products):
+        kernels = combine(kernels, lowered.outputs)
+    for kernel in kernels:
         if isinstance(kernel, Map):
             programs += row_programs(kernel)
         else:

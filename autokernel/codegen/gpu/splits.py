@@ -46,7 +46,8 @@ class Partials:
         share = apply("exp", apply("sub", top, self._reduce("max", top)))
         weight = _unless_empty(total, apply("mul", total, share))
         weights, mixed = self._reduce("sum", weight), self._reduce("sum", apply("mul", weight, result))
-        return finish(kernel, {kernel.result: _unless_empty(weights, apply("div", mixed, weights))})
+        mean = apply("div", mixed, weights)
+        return finish(kernel, {kernel.result: mean if kernel.empty_is_nan else _unless_empty(weights, mean)})
 
     def _reduce(self, combine: str, term: Expr) -> Expr:
         own = var(self.split.attr)

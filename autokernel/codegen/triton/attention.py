@@ -6,7 +6,7 @@ from typing import NamedTuple
 from autokernel.backends.targets import Target
 from autokernel.codegen.expr import var
 from autokernel.codegen.gpu.function import Function, has_tensor_cores, knob
-from autokernel.codegen.gpu.masks import mask_of, with_visible_keys
+from autokernel.codegen.gpu.masks import mask_of, scale_of, with_visible_keys
 from autokernel.codegen.gpu.splits import Partials, even_splits, power_of_two
 from autokernel.codegen.kernels import Attention, Map, loads
 from autokernel.codegen.rewrite import substitution
@@ -43,7 +43,9 @@ def knobs(kernel: Attention, target: Target) -> list[Knob]:
     rows = ((128, 64, 32) if fills else (64, 128, 32)) if is_fast else (32, 64, 16)
     keys = (64, 128, 32) if is_fast else (32, 64, 16)
     splits = [count for count in (1, 2, 4, 8, 16) if count * 64 <= kernel.key.attr]
-    skips = ("skipped", "computed") if kernel.key.attr >= _MIN_SKIPPING_KEYS else ("computed", "skipped")
+    mask = mask_of(kernel) if kernel.key.attr > 64 else None
+    is_prepared = mask and all(load.attr.role == "weight" for load in loads(mask))
+    skips = ["skipped", "computed"][:: 1 if is_prepared or kernel.key.attr >= _MIN_SKIPPING_KEYS else -1]
     can_split = len(splits) > 1 and not kernel.causal and not fills
     return [
         knob("block_rows", "compute", [min(count, padded(kernel.row.attr)) for count in rows]),
@@ -51,7 +53,7 @@ def knobs(kernel: Attention, target: Target) -> list[Knob]:
         knob("stages", "memory", ((3, 2, 4) if is_fast else (2, 3, 1)) if target.is_nvidia else (1, 2)),
         knob("warps", "threading", ("auto", 8, 4)),
         knob("splits", "threading", ["auto", *splits * can_split]),
-        knob("hidden_keys", "compute", skips if mask_of(kernel) and kernel.key.attr > 64 else ["computed"]),
+        knob("hidden_keys", "compute", skips if mask else ["computed"]),
     ]
 
 
@@ -107,9 +109,8 @@ class _AttentionWriter(KernelWriter):
         self._attention, self._plan, self._partials = kernel, plan, partials
         self._depth_down, self._key_down = var(kernel.depth.attr), var(kernel.key.attr)
         # A plain scale joins the change to base 2, and both cost one multiply-add.
-        product, factor = kernel.score.args if kernel.score.op == "mul" else (None, None)
-        is_plain = product is kernel.product and factor and factor.op == "const" and 0 < factor.attr < 1e6
-        self._scale: float | None = factor.attr * math.log2(math.e) if factor and is_plain else None
+        scale = scale_of(kernel.score, kernel.product)
+        self._scale = scale and scale * math.log2(math.e)
 
     def write(self) -> None:
         kernel, plan, partials = self._attention, self._plan, self._partials
@@ -133,7 +134,8 @@ class _AttentionWriter(KernelWriter):
             f"mixed = tl.zeros([{plan.rows}, {padded(column.attr)}], tl.float32)",
         )
         self._write_passes()
-        self.emit("result = mixed / tl.where(total == 0, 1.0, total)[:, None]")
+        divisor = "total" if kernel.empty_is_nan and plan.splits == 1 else "tl.where(total == 0, 1.0, total)"
+        self.emit(f"result = mixed / {divisor}[:, None]")
         self.known[kernel.result] = "result"
         if plan.splits == 1:
             self.store(kernel.target, kernel.address, self.data(kernel.body), (row, column))
