@@ -126,11 +126,10 @@ class Nodes:
             raise MachineError(f"{title} failed to describe itself: {last_line(error)}") from error
         if isinstance(survey, str):
             raise SetupError(f"{title} {survey}. Install the same torch and autokernel on every machine.")
-        if survey.containment.level != "bubblewrap":
-            lack = f"{title} cannot wall candidates in: {survey.containment.obstacle}."
+        if warning := survey.containment.warning:
             if os.environ.get(CONTAINMENT) == "bubblewrap":
-                raise SetupError(f"{lack} {CONTAINMENT} demands that. Run autokernel doctor there.")
-            self._progress.note(f"{lack} They can reach its network and files.")
+                raise SetupError(f"{title} fails {CONTAINMENT}=bubblewrap: {survey.containment.obstacle}.")
+            self._progress.note(f"{title}: {warning}. Run autokernel doctor there.")
         resources = row["Resources"]
         return Node(row["NodeID"], int(resources["CPU"]), int(resources.get("GPU", 0)), survey)
 

@@ -4,10 +4,9 @@ import functools
 
 import torch
 
-from autokernel.capture.placement import resolve
 from autokernel.core.evaluation import Evaluation
 from autokernel.core.problem import Problem
-from autokernel.core.profile import Hardware, Placement
+from autokernel.core.profile import Hardware
 from autokernel.harness.evaluate import Harness
 from autokernel.harness.hardware import describe_hardware
 
@@ -17,8 +16,7 @@ class HarnessHost:
         self._harness_for = functools.cache(Harness)
 
     def evaluate(self, problem: Problem, source: str, device: str, target: str | None) -> Evaluation:
-        hardware = describe_hardware(torch.device(resolve(Placement(device=device)).device))
-        return self._harness_for(target).evaluate(problem, source).model_copy(update={"hardware": hardware})
+        return self._harness_for(target).evaluate(problem.model_copy(update={"device": device}), source)
 
     def inventory(self) -> list[Hardware]:
         """The processor, then each visible GPU."""

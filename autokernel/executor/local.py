@@ -14,6 +14,7 @@ from autokernel.core.progress import Progress
 from autokernel.executor.interface import Aim, Job
 from autokernel.executor.slot import Slot, inventory
 from autokernel.profiling.profile import has_gpu
+from autokernel.sandbox.level import announce_containment
 
 _Result = TypeVar("_Result")
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -34,6 +35,7 @@ class LocalExecutor:
         return has_gpu()
 
     def aim(self, aim: Aim) -> None:
+        announce_containment(self._progress)
         if aim.device == "auto":
             aim = aim._replace(device="cuda" if self.has_gpu else "cpu")
         gpus = self._alike_gpus() if aim.device == "cuda" else []

@@ -9,6 +9,7 @@ from autokernel.core.problem import Problem
 from autokernel.core.progress import Progress
 from autokernel.harness.evaluate import Harness
 from autokernel.pipeline.setup import require_file
+from autokernel.sandbox.level import announce_containment
 from autokernel.store.disk import require_room
 
 
@@ -33,6 +34,7 @@ def check(
         raise SetupError(f"{candidate} is not Python source: {error}. Save it as UTF-8.") from error
     reference = reference.resolve()
     problem = Problem(folder=reference.parent, file=reference.name, device=device)
+    announce_containment(progress)
     with progress.step("Checking the candidate"), Harness(target) as harness:
         evaluation = harness.evaluate(
             problem, source, path=candidate, seed=seed, case=case, backward=backward

@@ -115,16 +115,16 @@ def _workers() -> str:
 
 
 def _containment() -> str:
-    level, obstacle = containment()
-    if level == "bubblewrap":
+    found = containment()
+    if found.warning is None:
         return "bubblewrap: candidates get no keys, no network and no writes outside their folder"
-    if "asks for it" in obstacle:
+    if "asks for it" in found.obstacle:
         fix = "Unset AUTOKERNEL_CONTAINMENT."
     elif shutil.which("bwrap"):
         fix = "Allow user namespaces for bwrap, or run autokernel in a container without network or keys."
     else:
         fix = "Install bubblewrap (on Debian and Ubuntu: apt install bubblewrap)."
-    raise _LackError(f"process: candidates can reach the network and your files, because {obstacle}", fix)
+    raise _LackError(f"process: {found.warning}", fix)
 
 
 def _gpu() -> str:

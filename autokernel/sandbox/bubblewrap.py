@@ -19,11 +19,12 @@ _NS_GET_USERNS = 0xB701
 _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
 _CAPABILITY_VERSION_3 = 0x20080522
 _ATTEMPTS = 3
+GPU_FILES = ("/dev/nvidia", "/dev/dxg", "/dev/kfd", "/dev/dri")  # how their names start; dxg is WSL's
 
 
 def build(options: Sequence[str], hidden: Sequence[Path] = ()) -> tuple[subprocess.Popen[bytes], int]:
     """Walls that stand while the returned process lives, and the id of the first process inside."""
-    devices = [*map(str, Path("/dev").glob("nvidia*")), "/dev/dxg"]
+    devices = [name for name in map(str, Path("/dev").iterdir()) if name.startswith(GPU_FILES)]
     for _ in range(_ATTEMPTS):  # something to hide may vanish before it is covered
         reader, writer = os.pipe()
         command = [
@@ -105,7 +106,9 @@ def _gpu_answers() -> bool:
     """Asked in a child, because a process that has started CUDA cannot enter a namespace."""
     if not (child := os.fork()):
         with contextlib.suppress(OSError):
-            os._exit(min(1, ctypes.CDLL("libcuda.so.1").cuInit(0)))
+            cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+            # A context opens more device files than cuInit does.
+            os._exit(min(1, cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)))
         os._exit(1)
     return os.waitpid(child, 0)[1] == 0
 

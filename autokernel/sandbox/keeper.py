@@ -104,7 +104,8 @@ def _work(orders: Orders, calls: socket.socket, output: int, inside: int | None)
 
 def _holds_gpu() -> bool:
     """Whether an import has started CUDA, which does not survive a fork."""
-    return any(os.path.realpath(file).startswith("/dev/nvidia") for file in Path("/proc/self/fd").iterdir())
+    files = map(os.path.realpath, Path("/proc/self/fd").iterdir())
+    return any(file.startswith(bubblewrap.GPU_FILES) for file in files)
 
 
 def _watch(worker: int, control: socket.socket, output: int, memory_limit_bytes: int) -> tuple[str, str]:

@@ -8,6 +8,7 @@ import sys
 from typing import Literal, NamedTuple
 
 from autokernel.core.errors import SetupError
+from autokernel.core.progress import Progress
 from autokernel.sandbox import bubblewrap
 from autokernel.sandbox.keys import environment_without_secrets
 
@@ -17,6 +18,12 @@ VARIABLE = "AUTOKERNEL_CONTAINMENT"
 class Containment(NamedTuple):
     level: Literal["bubblewrap", "process"]
     obstacle: str = ""  # why the level is no higher
+
+    @property
+    def warning(self) -> str | None:
+        if self.level == "bubblewrap":
+            return None
+        return f"candidates can reach the network and your files, because {self.obstacle}"
 
 
 def containment() -> Containment:
@@ -29,6 +36,11 @@ def containment() -> Containment:
     if obstacle and wanted == "bubblewrap":
         raise SetupError(f"{VARIABLE} demands bubblewrap, but {obstacle}. Run autokernel doctor.")
     return Containment("process", obstacle) if obstacle else Containment("bubblewrap")
+
+
+def announce_containment(progress: Progress) -> None:
+    if warning := containment().warning:
+        progress.note(f"Warning: {warning}. See autokernel doctor.")
 
 
 def has_overlays() -> bool:
