@@ -32,8 +32,9 @@ def cluster():
 
 
 def add_node(num_cpus=1, **variables):
+    started = cluster()
     with mock.patch.dict(os.environ, variables):
-        return cluster().add_node(num_cpus=num_cpus, **_SMALL)
+        return started.add_node(num_cpus=num_cpus, **_SMALL)
 
 
 def remove_node(node):

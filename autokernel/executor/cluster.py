@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -88,10 +89,14 @@ class Nodes:
         self._look = ray.remote(num_cpus=0, max_calls=1, max_retries=1)(_portable_survey(node.versions()))
         self._known: dict[str, Node | None] = {}
         self._surveys: dict[str, Any] = {}
+        deadline = time.monotonic() + _SURVEY_S
         self.refresh(at_start=True)
+        while self._surveys and time.monotonic() < deadline:  # a node may die before it answers
+            ray.wait(list(self._surveys.values()), timeout=1)
+            self.refresh(at_start=True)
 
     def refresh(self, *, at_start: bool = False) -> None:
-        """After the start it waits for no newcomer, and passes over one that does not fit."""
+        """Waits for no newcomer. After the start, it passes over one that does not fit."""
         living = {
             row["NodeID"]: row for row in ray.nodes() if row["Alive"] and row["Resources"].get("CPU", 0) >= 1
         }
@@ -100,13 +105,13 @@ class Nodes:
         for name, answer in list(self._surveys.items()):
             if name not in living:
                 del self._surveys[name]
-            elif at_start or ray.wait([answer], timeout=0)[0]:
+            elif ray.wait([answer], timeout=0)[0]:
                 del self._surveys[name]
                 try:
                     self._known[name] = None
                     self._known[name] = self._admit(living[name], answer)
                 except SetupError as error:
-                    if at_start:
+                    if at_start and not isinstance(error, MachineError):
                         raise
                     self._progress.note(f"{error} It gets no work.")
         self.alive = [found for name in living if (found := self._known.get(name))]
@@ -121,7 +126,7 @@ class Nodes:
     def _admit(self, row: dict[str, Any], answer: Any) -> Node:
         title = f"The Ray node {row['NodeManagerHostname']} ({row['NodeManagerAddress']})"
         try:
-            survey = ray.get(answer, timeout=_SURVEY_S)
+            survey = ray.get(answer)
         except ray.exceptions.RayError as error:
             raise MachineError(f"{title} failed to describe itself: {last_line(error)}") from error
         if isinstance(survey, str):

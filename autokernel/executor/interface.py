@@ -11,6 +11,9 @@ from autokernel.core.problem import Problem
 from autokernel.core.profile import Hardware
 
 
+SUBMISSIONS_PER_DEVICE = 2  # on a cluster, one is built while the other is timed
+
+
 class Aim(NamedTuple):
     """What a session's kernels are for."""
 

@@ -35,11 +35,13 @@ class LocalExecutor:
         return has_gpu()
 
     def aim(self, aim: Aim) -> None:
-        announce_containment(self._progress)
+        if not self._slots:
+            announce_containment(self._progress)
         if aim.device == "auto":
             aim = aim._replace(device="cuda" if self.has_gpu else "cpu")
-        gpus = self._alike_gpus() if aim.device == "cuda" else []
+        gpus = self._alike_gpus if aim.device == "cuda" else []
         self._slots = [Slot(aim, {**os.environ, _VISIBLE: gpu}) for gpu in gpus] or [Slot(aim, os.environ)]
+        self._free = queue.LifoQueue()
         for slot in reversed(self._slots):
             self._free.put(slot)
         self._threads = ThreadPoolExecutor(len(self._slots))
@@ -72,6 +74,7 @@ class LocalExecutor:
         finally:
             self._free.put(slot)
 
+    @functools.cached_property
     def _alike_gpus(self) -> list[str]:
         """Those that are like the first, on which jobs run, as CUDA_VISIBLE_DEVICES names them."""
         gpus = inventory(os.environ)[1:]

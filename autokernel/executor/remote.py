@@ -17,7 +17,7 @@ from autokernel.executor import node
 from autokernel.executor.building import native_source
 from autokernel.executor.cluster import NODE_ID, Kind, Node, connect, last_line
 from autokernel.executor.dispatch import Demand, Dispatcher, WorkerLostError
-from autokernel.executor.interface import Aim, Job
+from autokernel.executor.interface import SUBMISSIONS_PER_DEVICE, Aim, Job
 from autokernel.executor.mirror import write_whole
 from autokernel.executor.model_files import import_roots, model_files
 from autokernel.executor.slot import crashed
@@ -56,15 +56,14 @@ class RayExecutor:
             raise SetupError(f"Ray chooses the GPU, so {aim.device} cannot be asked for. Use --device cuda.")
         if aim.device == "auto":
             aim = aim._replace(device="cuda" if self.has_gpu else "cpu")
-        self._aim, self._kind = aim, None
+        if aim != self._aim:
+            self._aim, self._kind = aim, None
         self._choose()
 
     @property
     def slots(self) -> int:
-        """Two for each device: one is built while the other is timed."""
-        return max(
-            1, 2 * sum(found.slots(self._aim.device) for found in self._nodes.alive if self._fits(found))
-        )
+        devices = sum(found.slots(self._aim.device) for found in self._nodes.alive if self._fits(found))
+        return max(1, SUBMISSIONS_PER_DEVICE * devices)
 
     @property
     def ready(self) -> bool:

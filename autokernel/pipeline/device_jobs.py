@@ -16,7 +16,7 @@ from autokernel.executor.interface import Aim, Executor, Job
 from autokernel.patch.folder import Files
 from autokernel.pipeline.assemble import Elite, assemble
 from autokernel.pipeline.verify import judge_kernels
-from autokernel.profiling.profile import identify, profile_model
+from autokernel.profiling.profile import has_gpu, identify, profile_model
 
 
 class DeviceJobs:
@@ -34,6 +34,8 @@ class DeviceJobs:
             self._look_for_tools()
 
     def builds(self, backend: Backend) -> bool:
+        if not self.executor.ready:
+            return False
         try:
             self.executor.run(Job("Looking for compilers", _require_tools, ([backend], self._target)))
         except MachineError:
@@ -78,7 +80,12 @@ class DeviceJobs:
 def _require_tools(wanted: Sequence[Backend], target: str | None, _: Progress) -> None:
     for backend in wanted:
         backends.require(backend, target)
-    if "cpp" in wanted and not Path(sysconfig.get_path("include"), "Python.h").is_file():
+    if "cpp" in wanted or has_gpu():  # on a GPU, Triton builds its launchers against them too
+        require_python_headers()
+
+
+def require_python_headers() -> None:
+    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
         raise SetupError(
             "Python.h is missing, so torch.compile cannot build the baselines. "
             "Install Python's headers (on Debian and Ubuntu: python3-dev)."

@@ -52,8 +52,12 @@ def examine_machine() -> Diagnosis:
         _try("torch", _torch, f"Run: {_PIP} torch", needed=True),
         _try("C++ compiler", _compiler, "Install g++ or clang++ with C++17, or set CXX to one.", needed=True),
         _try("Python headers", _headers, "On Debian and Ubuntu: apt install python3-dev", needed=True),
-        _try("disk", _disk, "Free some space, or set XDG_CACHE_HOME, XDG_STATE_HOME and TMPDIR.", needed=True),
-        _try("workers", _workers, "Set AUTOKERNEL_CONTAINMENT=process to do without bubblewrap.", needed=True),
+        _try(
+            "disk", _disk, "Free some space, or set XDG_CACHE_HOME, XDG_STATE_HOME and TMPDIR.", needed=True
+        ),
+        _try(
+            "workers", _workers, "Set AUTOKERNEL_CONTAINMENT=process to do without bubblewrap.", needed=True
+        ),
         walls := _try("containment", _containment, "Set AUTOKERNEL_CONTAINMENT=auto."),
         _try("GPU", _gpu, "Check that nvidia-smi lists one."),
         _try("Triton", lambda: _package("triton"), f"For Triton kernels, run: {_PIP} triton"),
@@ -133,8 +137,12 @@ def _gpu() -> str:
     if gpus := inventory(os.environ)[1:]:
         return ", ".join(f"{gpu.name} ({gpu.target})" for gpu in gpus)
     if not torch.backends.cuda.is_built():
-        raise _LackError("none: this torch is built for the CPU only", "For a GPU, install a CUDA build of torch.")
-    raise _LackError("torch finds none", "Check that nvidia-smi lists one, and that CUDA_VISIBLE_DEVICES shows it.")
+        raise _LackError(
+            "none: this torch is built for the CPU only", "For a GPU, install a CUDA build of torch."
+        )
+    raise _LackError(
+        "torch finds none", "Check that nvidia-smi lists one, and that CUDA_VISIBLE_DEVICES shows it."
+    )
 
 
 def _nvcc() -> str:
@@ -153,7 +161,9 @@ def _ncu() -> str:
 
 def _keys() -> str:
     """Only the names of the variables."""
-    present = sorted(name for name, value in os.environ.items() if name.endswith("_API_KEY") and value.strip())
+    present = sorted(
+        name for name, value in os.environ.items() if name.endswith("_API_KEY") and value.strip()
+    )
     if not present:
         raise SetupError("none is set")
     packages = {"genai_prices", *(_KEYS[name] for name in present if name in _KEYS)}
