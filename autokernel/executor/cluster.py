@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -49,6 +49,15 @@ class Node(NamedTuple):
 
     def slots(self, device: str) -> int:
         return 1 if device == "cpu" else min(self.gpus, self.cpus)
+
+
+def commonest_kind(nodes: Iterable[Node], device: str, preferred: Hardware | None) -> Kind | None:
+    """The one with the most slots, unless one is `preferred`."""
+    slots: Counter[Kind] = Counter()
+    for found in nodes:
+        if kind := found.kind(device):
+            slots[kind] += found.slots(device)
+    return max(slots, key=lambda kind: (kind.hardware == preferred, slots[kind], kind.cpus), default=None)
 
 
 def connect(address: str) -> None:
@@ -115,13 +124,6 @@ class Nodes:
                         raise
                     self._progress.note(f"{error} It gets no work.")
         self.alive = [found for name in living if (found := self._known.get(name))]
-
-    def commonest(self, device: str, preferred: Hardware | None) -> Kind | None:
-        slots: Counter[Kind] = Counter()
-        for found in self.alive:
-            if kind := found.kind(device):
-                slots[kind] += found.slots(device)
-        return max(slots, key=lambda kind: (kind.hardware == preferred, slots[kind], kind.cpus), default=None)
 
     def _admit(self, row: dict[str, Any], answer: Any) -> Node:
         title = f"The Ray node {row['NodeManagerHostname']} ({row['NodeManagerAddress']})"

@@ -10,7 +10,6 @@ from autokernel.core.measurement import Counters
 from autokernel.core.problem import Problem
 from autokernel.core.profile import Hardware
 
-
 SUBMISSIONS_PER_DEVICE = 2  # on a cluster, one is built while the other is timed
 
 

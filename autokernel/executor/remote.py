@@ -15,7 +15,7 @@ from autokernel.core.problem import Problem
 from autokernel.core.progress import Progress
 from autokernel.executor import node
 from autokernel.executor.building import native_source
-from autokernel.executor.cluster import NODE_ID, Kind, Node, connect, last_line
+from autokernel.executor.cluster import NODE_ID, Kind, Node, commonest_kind, connect, last_line
 from autokernel.executor.dispatch import Demand, Dispatcher, WorkerLostError
 from autokernel.executor.interface import SUBMISSIONS_PER_DEVICE, Aim, Job
 from autokernel.executor.mirror import write_whole
@@ -156,7 +156,9 @@ class RayExecutor:
         return Demand(self._kind.cpus, int(on_gpu), self._fits, _words(self._kind), self._variables | threads)
 
     def _choose(self) -> Kind | None:
-        if self._kind is None and (kind := self._nodes.commonest(self._aim.device, self._aim.preferred)):
+        if self._kind is None and (
+            kind := commonest_kind(self._nodes.alive, self._aim.device, self._aim.preferred)
+        ):
             self._kind = kind
             fitting, everyone = sum(map(self._fits, self._nodes.alive)), len(self._nodes.alive)
             self._progress.note(

@@ -15,12 +15,9 @@ def run_contained(
     timeout_s: float,
     env: Mapping[str, str] | None = None,
     writable: Sequence[Path] = (),
-    walls: bool = True,
 ) -> subprocess.CompletedProcess[str]:
     """Raises WorkerError if it cannot start, or passes a limit. Keeps the end of what it prints."""
-    with Worker(
-        "autokernel.sandbox.command:Shell", env=env, contained=True, writable=writable, walls=walls
-    ) as worker:
+    with Worker("autokernel.sandbox.command:Shell", env=env, contained=True, writable=writable) as worker:
         code, *streams = worker.call("run", list(map(str, command)), timeout_s=timeout_s)
     return subprocess.CompletedProcess(command, code, *(text.decode(errors="replace") for text in streams))
 

@@ -51,7 +51,6 @@ class Worker:
     A `contained` worker may run candidate code: see docs/containment.md. It writes in `folder`, which ends
     with it, and in `writable`. It sees the folders in `borrowed` (by the variable that names each to it)
     as they are, and its changes to them are dropped. The .env files around `projects` are hidden from it.
-    Without `walls` it does without bubblewrap, for a tool that needs the user's privileges.
     """
 
     def __init__(
@@ -63,7 +62,6 @@ class Worker:
         preload: Sequence[str] = (),
         prefix: Sequence[str] = (),
         contained: bool = False,
-        walls: bool = True,
         writable: Sequence[Path] = (),
         borrowed: Mapping[str, Path] | None = None,
         projects: Sequence[Path] = (),
@@ -71,7 +69,7 @@ class Worker:
         memory_limit_bytes = memory_limit_bytes or int(psutil.virtual_memory().total * 0.8)
         environment = dict(os.environ if env is None else env)
         modules = [*preload, target.partition(":")[0]]
-        walled = contained and walls and containment().level == "bubblewrap"
+        walled = contained and containment().level == "bubblewrap"
         self._folder = Path(tempfile.mkdtemp(prefix="autokernel-")).resolve() if contained else None
         options, hidden = None, []
         if contained:
