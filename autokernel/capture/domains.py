@@ -21,17 +21,23 @@ def valid_range(region: Region, node: Node, tensor: torch.Tensor) -> tuple[int, 
 
 
 def is_mask(region: Region, node: Node, tensor: torch.Tensor) -> bool:
+    if tensor.dtype != torch.bool and (
+        isinstance(tensor, torch.nn.Parameter) or _indexed_length(region, node)
+    ):
+        return False
+    masks = [operand(reader, "attn_mask") for reader in region.operators if is_attention(reader)]
+    return looks_like_mask(tensor, used_as_one=node in map(base, filter(None, masks)))
+
+
+def looks_like_mask(tensor: torch.Tensor, used_as_one: bool = False) -> bool:
     if tensor.dtype == torch.bool:
         return True
-    if isinstance(tensor, torch.nn.Parameter) or _indexed_length(region, node):
-        return False
     low, high = tensor.min().item(), tensor.max().item()
     if not tensor.is_floating_point():
         return low >= 0 and high == 1
     if low <= torch.finfo(tensor.dtype).min:
         return True
-    masks = [operand(reader, "attn_mask") for reader in region.operators if is_attention(reader)]
-    hides = low <= _MASKED_OUT or (low, high) == (0, 1) or node in map(base, filter(None, masks))
+    hides = low <= _MASKED_OUT or (low, high) == (0, 1) or used_as_one
     return hides and bool(((tensor == low) | (tensor == high)).all())
 
 

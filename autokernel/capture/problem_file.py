@@ -68,18 +68,39 @@ def _describe(region: Region, node: Node, tensor: torch.Tensor, file: str) -> St
 
 
 def _source(region: Region, tensors: Mapping[Node, torch.Tensor], stored: Mapping[Node, StoredTensor]) -> str:
-    made = {node: _stand_in(tensors[node], stored[node], node in region.weights) for node in region.sources}
-    return _TEMPLATES.get_template("problem.py.j2").render(
+    made = {node: stand_in(tensors[node], stored[node], node in region.weights) for node in region.sources}
+    return problem_source(
         name=region.name,
+        definitions="import torch\n\naten = torch.ops.aten",
         weights=[(made[node], isinstance(tensors[node], torch.nn.Parameter)) for node in region.weights],
         arguments=[region.local_names[node] for node in region.inputs],
         inputs=[made[node] for node in region.inputs],
         lines=region.lines,
-        needs_strided=any(source.startswith("strided") for source in made.values()),
     )
 
 
-def _stand_in(tensor: torch.Tensor, stored: StoredTensor, is_weight: bool) -> str:
+def problem_source(
+    name: str,
+    definitions: str,
+    arguments: Sequence[str],
+    inputs: Sequence[str],
+    lines: Sequence[str],
+    weights: Sequence[tuple[str, bool]] = (),
+) -> str:
+    """Each of `weights` is its source, and whether it is a parameter."""
+    sources = [*inputs, *(source for source, _ in weights)]
+    return _TEMPLATES.get_template("problem.py.j2").render(
+        name=name,
+        definitions=definitions,
+        weights=weights,
+        arguments=arguments,
+        inputs=inputs,
+        lines=lines,
+        needs_strided=any(source.startswith("strided") for source in sources),
+    )
+
+
+def stand_in(tensor: torch.Tensor, stored: StoredTensor, is_weight: bool) -> str:
     """Source for a tensor of the same layout and domain, for use without the stored one."""
     shape = stored.spec.shape
     options = "" if tensor.dtype == torch.float32 else f", dtype={tensor.dtype}"

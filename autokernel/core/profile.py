@@ -52,6 +52,15 @@ class GpuActivity(Record):
     idle_share: float  # of the wall time
 
 
+class Substitution(Record):
+    """What a kernel replaces where the problem is not a piece of a graph."""
+
+    function: tuple[str, str] | None = None  # its module and its name. None: the whole model
+    definition: str  # a hash of its source
+    signature: str  # of the function's arguments, or the model's settings
+    init_inputs: str = "[]"  # as Python
+
+
 class Hotspot(Record):
     """All occurrences of one region. Times and costs are for one call of the region."""
 
@@ -70,6 +79,7 @@ class Hotspot(Record):
     bound: Literal["compute", "memory"]
     shapes: tuple[str, ...]
     source_lines: tuple[str, ...]
+    substitution: Substitution | None = None  # with --region or --start-from
     # On a GPU, `eager_ms` is time on the device, and this is the host's time for issuing the work.
     host_ms: float | None = None
 

@@ -14,6 +14,7 @@ from autokernel.patch.render import render
 
 Files = Mapping[str, str]  # path inside the folder -> text
 
+SUBSTITUTES = "substitutes.py"  # in place of the graphs, where kernels replace a function or the whole model
 _RUNTIME = Path(__file__).parent.parent / "runtime"
 
 
@@ -54,6 +55,7 @@ def folder_files(
         "dtype": profile.placement.dtype,
         "signatures": [profile.signature],
         "graphs": graphs_with_kernels(kernel_files),
+        "substitutes": SUBSTITUTES in kernel_files,
         "plain_graphs": sorted(plain_graphs),
         "extra_memory": extra_bytes and tell_memory(extra_bytes),
         "needs_nvcc": any("cuda_source=" in text for text in kernel_files.values()),

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from autokernel.core.graph import Occurrence
 from autokernel.core.profile import Hotspot, Profile
+from autokernel.patch.folder import SUBSTITUTES
 from autokernel.patch.plan import graph_module
+from autokernel.patch.render import render
 
 
 class Selection(NamedTuple):
@@ -46,6 +48,23 @@ def kernel_files(profile: Profile, selection: Selection) -> dict[str, str]:
             )
             files["kernels/__init__.py"] = ""
     return files
+
+
+def substitute_files(profile: Profile, sources: Mapping[str, str]) -> dict[str, str]:
+    """For hotspots that are one function's calls, or the whole model. `sources` are by hotspot id."""
+    chosen = [hotspot for hotspot in profile.hotspots if hotspot.id in sources]
+    if not chosen:
+        return {}
+    modules = {
+        hotspot.substitution.signature: _module(hotspot) if hotspot.id in sources else ""
+        for hotspot in profile.hotspots
+        if hotspot.substitution
+    }
+    return {
+        SUBSTITUTES: render(SUBSTITUTES, verified=chosen[0].substitution, modules=modules),
+        "kernels/__init__.py": "",
+        **{kernel_path(hotspot): _relocated(sources[hotspot.id]) for hotspot in chosen},
+    }
 
 
 def kernel_path(hotspot: Hotspot) -> str:

@@ -9,7 +9,7 @@ from autokernel.core.measurement import Timing
 from autokernel.core.profile import Hotspot, Profile
 from autokernel.core.progress import Progress
 from autokernel.harness.timing import paired_speedup
-from autokernel.patch.kernel_files import Selection, kernel_files, stands_alone
+from autokernel.patch.kernel_files import Selection, kernel_files, stands_alone, substitute_files
 from autokernel.pipeline.verify import Trials
 from autokernel.sandbox.worker import WorkerError
 
@@ -44,6 +44,9 @@ def assemble(
         name: [elite for elite in found if stands_alone(elite.source)] for name, found in elites.items()
     }
     usable = {name: found for name, found in usable.items() if found}
+    if any(hotspot.substitution for hotspot in profile.hotspots):  # they have no neighbours to be tried with
+        best = {name: found[0] for name, found in usable.items() if found[0].timing.won or found[0].pinned}
+        return substitute_files(profile, {name: elite.source for name, elite in best.items()})
     hotspots = [hotspot for hotspot in profile.hotspots if hotspot.id in usable]
     pinned = {name for name, found in usable.items() if found[0].pinned}
     with progress.step("Assembling the winners"), Trials(model_path, profile) as trials:

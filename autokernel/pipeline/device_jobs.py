@@ -16,7 +16,7 @@ from autokernel.executor.interface import Aim, Executor, Job
 from autokernel.patch.folder import Files
 from autokernel.pipeline.assemble import Elite, assemble
 from autokernel.pipeline.verify import judge_kernels
-from autokernel.profiling.profile import has_gpu, identify, profile_model
+from autokernel.profiling.profile import has_gpu, identify, profile_model, profile_region
 
 
 class DeviceJobs:
@@ -50,7 +50,7 @@ class DeviceJobs:
 
     def profile(self, folder: Path) -> Profile:
         """Fills the empty `folder` with the hotspots' problems."""
-        arguments = self._model_path, folder, self._placement
+        arguments = self._model_path, folder, self._placement, self._region
         job = Job("Capturing and measuring the model", _profile, arguments, self._model_path, folder)
         profile: Profile = self._run(job)
         # A module that only the worker has is as good as an installed package.
@@ -96,5 +96,9 @@ def _identify(model_path: Path, placement: Placement, _: Progress) -> tuple[Mode
     return identify(model_path, placement)
 
 
-def _profile(model_path: Path, folder: Path, placement: Placement, progress: Progress) -> Profile:
+def _profile(
+    model_path: Path, folder: Path, placement: Placement, region: str | None, progress: Progress
+) -> Profile:
+    if region:
+        return profile_region(model_path, region, folder, progress, placement)
     return profile_model(model_path, folder, progress, placement)

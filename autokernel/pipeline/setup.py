@@ -104,9 +104,8 @@ def announce(settings: Settings, limits: Budget, executor: Executor, progress: P
 
 def announce_profile(profile: Profile, progress: Progress) -> None:
     hardware = profile.hardware
-    detail = hardware.target or f"{hardware.vector_isa}, {hardware.threads} threads"
     progress.note(
-        f"Running in {profile.dtype} on {hardware.name} ({detail}). "
+        f"Running in {profile.dtype} on {hardware.name} ({hardware.details}). "
         f"Eager takes {profile.eager_ms:.4g} ms. Hotspots: {len(profile.hotspots)}."
     )
     for note in profile.notes:

@@ -9,6 +9,7 @@ from autokernel.core.progress import Progress
 from autokernel.sandbox.worker import Worker, WorkerDiedError
 
 _PROFILER = "autokernel.profiling.profiler:Profiler"
+_REGION_PROFILER = "autokernel.profiling.region:RegionProfiler"
 _STEP_LIMIT_S = 1800  # loading may include a download
 _CPU = Placement()
 
@@ -28,6 +29,18 @@ def profile_model(model_path: Path, folder: Path, progress: Progress, placement:
         with progress.step("Capturing its graphs"):
             _call(worker, model_path, "capture")
         with progress.step("Measuring its hotspots"):
+            return _call(worker, model_path, "profile", folder.resolve())
+
+
+def profile_region(
+    model_path: Path, region: str, folder: Path, progress: Progress, placement: Placement
+) -> Profile:
+    """Like `profile_model`, with `region` as the only problem."""
+    with Worker(_REGION_PROFILER) as worker:
+        with progress.step("Loading the model"):
+            _call(worker, model_path, "load", model_path, placement)
+        with progress.step(f"Measuring {region}"):
+            _call(worker, model_path, "choose", region)
             return _call(worker, model_path, "profile", folder.resolve())
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves
 
-from autokernel.capture.graphs import capture
+from autokernel.capture.graphs import CapturedGraph, capture
 from autokernel.capture.identity import source_hashes, weights_hash
 from autokernel.capture.model_file import ModelFile
 from autokernel.capture.placement import resolve
-from autokernel.core.profile import Hardware, ModelIdentity, Placement, Profile
+from autokernel.core.profile import Ceilings, Hardware, ModelIdentity, Placement, Profile
 from autokernel.harness.hardware import describe_hardware
 from autokernel.profiling.hotspots import rank_hotspots
 from autokernel.profiling.machine import highest, measure_ceilings
@@ -34,6 +34,9 @@ class Profiler:
         self._device = torch.device(self._placement.device)
         largest = max(filter(torch.is_floating_point, tensors), key=torch.numel, default=torch.empty(0))
         self._dtype = str(largest.dtype).removeprefix("torch.")
+        self._graphs: list[CapturedGraph] = []
+        self._notes: list[str] = []
+        self._ceilings: list[Ceilings] = []
         return self._identity, describe_hardware(self._device)
 
     def capture(self) -> None:
@@ -61,5 +64,5 @@ class Profiler:
 
     def _measure_ceilings_again(self) -> None:
         """A neighbour on a shared processor can halve every rate for seconds."""
-        if self._device.type == "cpu":
+        if self._device.type == "cpu" or not self._ceilings:
             self._ceilings.append(measure_ceilings(self._device, self._dtype))

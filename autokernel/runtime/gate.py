@@ -31,11 +31,11 @@ def trace(model: torch.nn.Module, backend: DynamoBackend) -> Callable[..., Any]:
     return functools.partial(_compile_entry(backend), model.forward)
 
 
-def install(model: torch.nn.Module, kernels: KernelSet) -> None:
+def install(model: torch.nn.Module, kernels: KernelSet, kind: "type[Gate] | None" = None) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"apply() needs a torch.nn.Module, not a {type(model).__name__}")
     if not isinstance(model.forward, Gate):
-        model.forward = Gate(model, model.forward, kernels, HookWatch(model).hooks())
+        model.forward = (kind or Gate)(model, model.forward, kernels, HookWatch(model).hooks())
 
 
 class Gate:
@@ -72,7 +72,7 @@ class Gate:
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Gate":
-        return Gate(*copy.deepcopy((self.model, self.original), memo), self.kernels, self._own_hooks)
+        return type(self)(*copy.deepcopy((self.model, self.original), memo), self.kernels, self._own_hooks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Native code cannot be pickled: a model that is saved whole loads as the original."""

@@ -16,6 +16,10 @@ def refresh_weights() -> None:
     _epoch += 1
 
 
+def epoch() -> int:
+    return _epoch
+
+
 class Watch:
     """Of the weights on a GPU, only the `packed` ones are sampled: the others are read where they lie."""
 

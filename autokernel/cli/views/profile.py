@@ -13,7 +13,8 @@ def show(report: Profile, as_json: bool) -> None:
         return print_json(
             **report.model_dump(include={"hardware", "ceilings", "dtype", "eager_ms", "gpu", "notes"}),
             hotspots=[
-                h.model_dump(exclude={"occurrences", "problem"}) | {"amdahl_speedup": h.amdahl_speedup}
+                h.model_dump(exclude={"occurrences", "problem", "substitution"})
+                | {"amdahl_speedup": h.amdahl_speedup}
                 for h in report.hotspots
             ],
         )
