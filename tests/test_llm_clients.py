@@ -262,6 +262,25 @@ def test_server_that_is_down_is_bad_setup_until_it_has_been_reached(provider):
     assert caught.value.dollars == 0
 
 
+def test_stream_that_ends_in_its_usage_needs_no_finish_reason(server):
+    text = '{"choices": [{"delta": {"content": "Hi"}}]}'
+    usage = '{"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 1}}'
+    server.script = lambda request: Raw(200, f"data: {text}\n\ndata: {usage}\n\n", "text/event-stream")
+    reply = connect("openai/own", server.api_base()).ask(PROMPT)
+    assert (reply.text, reply.input_tokens) == ("Hi", 5)
+
+
+def test_effort_that_anthropic_lacks_is_refused(server):
+    with pytest.raises(SetupError, match="no --effort minimal"):
+        connect("anthropic/own", server.api_base("anthropic"), effort="minimal")
+
+
+def test_free_server_that_lists_its_models_to_any_key_is_asked_for_a_word(server):
+    server.models, server.script = ["own"], lambda request: failure(401, "Invalid API Key")
+    with pytest.raises(SetupError, match="did not accept the key"):
+        connect("openai/own", server.api_base()).check()
+
+
 def test_web_page_is_bad_setup(server):
     server.script = lambda request: Raw(200, "<html>", "text/html")
     with pytest.raises(SetupError, match="--api-base"):

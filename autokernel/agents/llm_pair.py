@@ -13,7 +13,7 @@ from autokernel.agents.edits import UnusableReplyError
 from autokernel.agents.parsing import answer_text, find_object, find_source
 from autokernel.agents.prompting import Retry, clip, coder_prompts, judge_prompts, screen_prompts
 from autokernel.agents.roles import Ask, Attempt, Brief, Draft
-from autokernel.core.dialogue import Advice, Prompt, PromptTooLongError, Reply
+from autokernel.core.dialogue import Advice, OverBudgetError, Prompt, PromptTooLongError, Reply
 from autokernel.core.errors import UnsupportedError
 from autokernel.core.knob import Concern
 from autokernel.core.record import Record
@@ -94,12 +94,13 @@ class LlmJudge:
 
 
 def _ask_first_that_fits(ask: Ask, prompts: Iterable[Prompt]) -> Reply:
-    refusals: dict[Prompt, PromptTooLongError] = {}
+    """The first that fits both the model's context and the budget."""
+    refusals: dict[Prompt, Exception] = {}
     for prompt in prompts:
         try:
             if prompt not in refusals:
                 return ask(prompt)
-        except PromptTooLongError as error:
+        except (PromptTooLongError, OverBudgetError) as error:
             refusals[prompt] = error
     raise refusals[prompt]
 

@@ -37,3 +37,7 @@ class Reply(Record):
 
 class PromptTooLongError(Exception):
     """The model's context cannot hold the prompt. Nothing was charged."""
+
+
+class OverBudgetError(Exception):
+    """The dollars that are left may not cover the call. It was not made."""

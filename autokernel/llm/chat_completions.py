@@ -58,7 +58,7 @@ def read_completion(chunks: Iterable[dict[str, Any]]) -> Answer:
             parts.append(message.get("content") or message.get("refusal") or "")
             refused |= bool(message.get("refusal"))
             reason = choice.get("finish_reason") or ("stop" if choice.get("message") else reason)
-    if reason in (None, "error"):
+    if reason == "error" or (reason is None and tokens is None):  # the usage comes last
         raise RequestError("the response ended before the reply did")
     return Answer("".join(parts), tokens, reason == "length", refused or reason == "content_filter")
 

@@ -62,13 +62,14 @@ class Client:
     def check(self) -> float:
         """Raises SetupError for a wrong key, model or address, and returns the dollars that it cost.
 
-        The list of models is free. Only if it raises a doubt, or the provider has none, is the model asked
-        for one word. A server that does not serve its list passes, and its first reply decides.
+        The list of models is free. The model is asked for one word if the list raises a doubt, if the
+        provider has none, or if that is free too: llama.cpp shows its list to any key. A server that does
+        not serve its list passes, and its first reply decides.
         """
         try:
             listed = self._provider.models()
             self._was_reached = listed is not None
-            if listed is not None and (not listed or self._model in listed):
+            if listed is not None and (not listed or self._model in listed) and self.most_dollars(_PROBE):
                 return 0.0
         except RequestError as error:
             if not error.reached:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from autokernel.core.dialogue import Prompt
+from autokernel.core.errors import SetupError
 from autokernel.llm import provider
 from autokernel.llm.faults import RequestError, as_request_error
 from autokernel.llm.pricing import Tokens
@@ -17,6 +18,8 @@ class Messages:
     def __init__(self, key: str, api_base: str | None, effort: str | None) -> None:
         import anthropic
 
+        if effort in ("none", "minimal"):
+            raise SetupError(f"Anthropic has no --effort {effort}. Use low, or leave the flag out.")
         timeout = anthropic.Timeout(provider.SILENCE_S, connect=provider.CONNECT_S)
         self._sdk = anthropic.Anthropic(api_key=key, base_url=api_base, timeout=timeout, max_retries=0)
         self._effort = (

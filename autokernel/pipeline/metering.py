@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import tenacity
 
 from autokernel.agents.roles import Ask
-from autokernel.core.dialogue import Prompt, PromptTooLongError, Reply, Role
+from autokernel.core.dialogue import OverBudgetError, Prompt, PromptTooLongError, Reply, Role
 from autokernel.core.errors import SetupError
 from autokernel.core.events import Asked, Replied, Unanswered
 from autokernel.core.progress import Progress
@@ -24,10 +24,6 @@ TRIES = 6
 BACK_OFF = tenacity.wait_exponential_jitter(initial=1, max=30)
 _LONGEST_PAUSE_S = 300.0  # whatever the server asks for
 _POLL_S = 0.2
-
-
-class OverBudgetError(Exception):
-    pass
 
 
 class StoppedError(Exception):

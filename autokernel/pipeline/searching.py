@@ -7,7 +7,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from autokernel.core.dialogue import Prompt, Reply
+from autokernel.core.dialogue import OverBudgetError, Prompt, Reply
 from autokernel.core.errors import MachineError, SetupError
 from autokernel.core.evaluation import Evaluation
 from autokernel.core.events import Counted, Declined, Evaluated, Generated, Pair, Proposed, Waited
@@ -16,7 +16,7 @@ from autokernel.core.problem import Problem
 from autokernel.core.progress import Progress
 from autokernel.executor.interface import Executor
 from autokernel.pipeline.journal import Journal
-from autokernel.pipeline.metering import Clients, Meter, OverBudgetError, StoppedError
+from autokernel.pipeline.metering import Clients, Meter, StoppedError
 from autokernel.pipeline.narration import Narrator
 from autokernel.pipeline.session import Session
 from autokernel.pipeline.work import Outcome, Work, Workshop
