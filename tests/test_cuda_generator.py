@@ -136,6 +136,18 @@ def test_keys_that_a_mask_hides_are_not_read(splits, tmp_path):
         torch.testing.assert_close(load_candidate(tmp_path, source)(q, k, v, mask), expected)
 
 
+def test_spelled_attention_gives_nan_for_a_row_with_no_key(tmp_path):
+    body = "return (x @ y.mT * 0.25).masked_fill(m, -torch.inf).softmax(-1) @ z"
+    inputs = "randn(2, 20, 16), randn(2, 40, 16), randn(2, 40, 16), randn(20, 40) > 0"
+    source = Generator(write_problem(tmp_path, body, inputs), "cuda").source({})
+    assert "ak::attention<" in source
+    x, y, z, m = eval(inputs, {"randn": torch.randn})
+    m[3] = True
+    with emulated():
+        result = load_candidate(tmp_path, source)(x, y, z, m)
+    torch.testing.assert_close(result, eval(body.removeprefix("return")), equal_nan=True)
+
+
 def test_offsets_pass_two_to_the_31(tmp_path):
     far_rows = (
         "torch.empty_strided((3, 32), (2**30 + 64, 1), dtype=torch.half).normal_()"  # few pages are touched

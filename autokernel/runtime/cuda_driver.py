@@ -64,7 +64,8 @@ _shared_bytes_allowed: dict[int | None, int] = {}
 def _module(cubin: bytes, device: int) -> c_void_p:
     """Never unloaded, as a CUDA graph may hold its kernels."""
     module = c_void_p()
-    _call("cuModuleLoadData", byref(module), cubin)
+    hint = ". If the driver is older than nvcc, set CUDA_HOME to a toolkit that nvidia-smi's version covers"
+    _call("cuModuleLoadData", byref(module), cubin, about=hint)
     return module
 
 

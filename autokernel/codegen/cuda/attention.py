@@ -70,7 +70,8 @@ def print_attention(name: str, kernel: Attention, choices: Choices, target: Targ
     splits = even_splits(steps, min(fitting, most) if choices["splits"] == "auto" else int(choices["splits"]))
 
     top, total = (make("hole", "float", attr=text) for text in ("top", "total"))
-    holes = {kernel.result: "result[lane]", top: "top", total: "total"}
+    result = "total == 0.f ? NAN : result[lane]" if kernel.empty_is_nan and splits == 1 else "result[lane]"
+    holes = {kernel.result: result, top: "top", total: "total"}
     printer = TilePrinter(kernel, splits, "const auto& result, float top, float total", holes)
     place = {kernel.batch: "batch", kernel.row: "row", kernel.key: "key"}
     product = make("hole", "float", *place, attr="product")
