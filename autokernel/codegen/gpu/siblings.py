@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autokernel.codegen import index
-from autokernel.codegen.expr import Expr, branch, make, var
+from autokernel.codegen.expr import Expr, branch, const, make, var
 from autokernel.codegen.kernels import Kernel, Map, Product, Tensor
 from autokernel.codegen.rewrite import Rewriter, substitution
 
@@ -28,7 +28,8 @@ def _bias(kernel: Product) -> Expr | None:
     if kernel.body.op != "add" or kernel.body.args[0] is not kernel.results[0]:
         return None
     bias = kernel.body.args[1]
-    return bias if bias.op == "load" and bias.attr.role == "weight" and bias.free == {kernel.column} else None
+    fits = bias.op == "load" and (bias.attr.role, bias.attr.dtype) == ("weight", kernel.left.attr.dtype)
+    return bias if fits and bias.free == {kernel.column} else None
 
 
 def _is_layer(kernel: Product) -> bool:
@@ -42,8 +43,7 @@ def _is_layer(kernel: Product) -> bool:
 
 def _are_siblings(first: Product, other: Product) -> bool:
     def traits(kernel: Product) -> tuple[object, ...]:
-        bias = _bias(kernel)
-        return kernel.row.attr, kernel.depth.attr, kernel.target.dtype, bias and bias.attr.dtype
+        return kernel.row.attr, kernel.depth.attr, kernel.target.dtype
 
     rename = substitution({other.row: first.row, other.depth: first.depth})
     return traits(first) == traits(other) and rename(other.left) is first.left
@@ -67,13 +67,14 @@ def _widened(siblings: Sequence[Product]) -> tuple[list[Kernel], Rewriter]:
         )
         for part, end in reversed(list(zip(leading, starts[1:], strict=True))):
             body = branch(index.below(column, end), part, body)
-        target, address = tensor(suffix, axes, parts[0].attr)
+        target, address = tensor(suffix, axes, first.left.attr)
         kernels.append(Map(target, axes, address, body))
         return target.load(address)
 
     right = side_by_side("weights", [each.rights[0] for each in siblings], column, depth)
     body = result = make("hole", "float", first.batch, row, column, attr="result")
-    if biases := [bias for each in siblings if (bias := _bias(each))]:
+    if any(map(_bias, siblings)):
+        biases = [_bias(each) or const(0, "float") for each in siblings]
         body = make("add", "float", result, side_by_side("biases", biases, column))
     target, address = tensor("wide", (row, column), first.target)
     changes = {"target": target, "column": column, "address": address, "body": body}
