@@ -6,6 +6,7 @@ import sys
 
 import typer
 
+from autokernel.cli.commands.bench_agents import agents
 from autokernel.cli.commands.bench_gpu import gpu
 from autokernel.cli.commands.bench_mutants import mutants
 from autokernel.cli.commands.bench_search import search
@@ -37,7 +38,7 @@ bench = typer.Typer(help="Measure autokernel itself.", no_args_is_help=True, ric
 
 for command in (optimize, resume, export, status, profile, check, verify, diagnose, doctor, mcp, memory):
     app.command()(command)
-for command in (gpu, mutants, timer, search, slots):
+for command in (agents, gpu, mutants, timer, search, slots):
     bench.command()(command)
 task.command("next")(next_task)
 task.command()(submit)

@@ -1,0 +1,85 @@
+"""Races the LLM's best kernel of each hotspot against the built-in coder's and torch.compile."""
+
+import statistics
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from autokernel.core.errors import SetupError
+from autokernel.core.problem import Problem
+from autokernel.core.progress import Progress
+from autokernel.core.race import RaceResult
+from autokernel.core.record import Record
+from autokernel.pipeline.session import Session, read_session
+from autokernel.sandbox.worker import Worker, WorkerError, environment_without_secrets
+from autokernel.search.candidate import Candidate
+from autokernel.search.front import Front
+
+_DUEL = "autokernel.bench.agents_duel:Duel"
+_LIMIT_S = 1200
+_RIVALS = 3  # the search's timings may have ranked the generator's kernels wrongly
+
+
+class HotspotFigure(Record):
+    name: str
+    rounds: int  # the LLM's candidates that count
+    correct: int
+    builtin_candidates: int
+    race: RaceResult | None  # None if the LLM has no timed kernel
+
+
+class AgentFigures(Record):
+    hotspots: tuple[HotspotFigure, ...]
+    geometric_mean: float  # a hotspot with no correct kernel of the LLM's counts as 1
+
+
+def bench_agents(sessions: Sequence[Path], rounds: int, progress: Progress) -> AgentFigures:
+    figures = []
+    for path in sessions:
+        with read_session(path) as session:
+            for front in session.ledger.fronts.values():
+                if any(candidate.request.pair == "llm" for candidate in front.candidates):
+                    with progress.step(f"Racing {front.hotspot.name} of {session.settings.model_path.name}"):
+                        figures.append(_figure(session, front, rounds))
+    if not figures:
+        raise SetupError("These sessions hold no candidate of an LLM. Give sessions that ran with --llm.")
+    mean = statistics.geometric_mean(figure.race.speedup if figure.race else 1.0 for figure in figures)
+    return AgentFigures(hotspots=tuple(figures), geometric_mean=mean)
+
+
+def contenders(front: Front, rounds: int) -> tuple[list[Candidate], list[Candidate], list[Candidate]]:
+    """The LLM's first rounds, those with what tuning made of them, and the generator's. Timed ones lead."""
+    written = sorted((c for c in front.candidates if c.request.pair == "llm"), key=lambda c: c.number)[
+        :rounds
+    ]
+    numbers = {candidate.number for candidate in written}
+    tuned = [c for c in front.candidates if c.request.task == "tune" and c.request.parent in numbers]
+    generated = [c for c in front.candidates if c.draft.choices is not None]
+    return written, _fastest_first([*written, *tuned]), _fastest_first(generated)
+
+
+def _fastest_first(candidates: Sequence[Candidate]) -> list[Candidate]:
+    return sorted(candidates, key=lambda candidate: -candidate.fitness)
+
+
+def _figure(session: Session, front: Front, rounds: int) -> HotspotFigure:
+    written, (best, *_), generated = contenders(front, rounds)
+    rivals = {
+        f"built-in {c.number}": session.log.get(c.draft.source) for c in generated[:_RIVALS] if c.timing
+    }
+    problem, model = session.problem(front.hotspot.id), session.settings.model_path.stem
+    return HotspotFigure(
+        name=model if session.settings.region else f"{model}: {front.hotspot.name}",
+        rounds=len(written),
+        correct=sum(candidate.accepted for candidate in written),
+        builtin_candidates=len(generated),
+        race=_race(problem, session.log.get(best.draft.source), rivals) if best.timing else None,
+    )
+
+
+def _race(problem: Problem, source: str, rivals: dict[str, str]) -> RaceResult:
+    with tempfile.TemporaryDirectory() as folder, Worker(_DUEL, env=environment_without_secrets()) as duel:
+        try:
+            return duel.call("race", problem, source, rivals, Path(folder), timeout_s=_LIMIT_S)
+        except WorkerError as error:
+            raise SetupError(f"The race on {problem.file} failed: {error}") from error
