@@ -23,6 +23,8 @@ class Case:
     distribution: draws.Distribution | None = None
     layout_shift: int | None = None  # input i gets layout i + shift
     expanded: bool = False
+    whole_rows: bool = False  # the masks have a row of each value
+    other_scalars: bool = False  # for the inputs that are Python floats
     new_weights: bool = True
     repeats: int = 0  # further calls, which must give the same bits
     same_addresses: bool = False  # the inputs overwrite those of the call before
@@ -47,6 +49,7 @@ class Case:
 
 EXAMPLE = Case("smoke", "example", "the example inputs", new_weights=False)
 FRESH = Case("shapes", "fresh", "fresh inputs", new_weights=False)
+NEW_WEIGHTS = Case("shapes", "weights", "fresh inputs and re-drawn weights")
 TIMED = Case("determinism", "timed", "fresh inputs", new_weights=False)
 TELLING_NAMES = ("weights", "signed", "large", "tiny", "negative")  # few operators are idle on all of these
 
@@ -96,7 +99,7 @@ def plan(axes: Axes) -> list[Case]:
     primes = axes.dealt(13, 7, 37)
     return [
         FRESH,
-        Case("shapes", "weights", "fresh inputs and re-drawn weights"),
+        NEW_WEIGHTS,
         *_resized(Case("shapes", "shape"), _sweep(axes), axes),
         *(Case("stability", name, title, distribution=how) for name, (title, how) in draws.STRESSES.items()),
         Case("determinism", "repeated", "repeated calls", repeats=2),
@@ -109,6 +112,8 @@ def plan(axes: Axes) -> list[Case]:
             for shift in range(len(draws.LAYOUTS))
         ),
         Case("edges", "expanded", "views", expanded=True),
+        Case("edges", "whole-rows", "masks with a row of each value", whole_rows=True),
+        Case("edges", "scalars", "other values of the float arguments", other_scalars=True),
         Case("edges", "zeros", "zeros", distribution=draws.zeros),
         *_resized(Case("edges", "empty"), ({name: 0} for name in axes.sizes), axes),
     ]

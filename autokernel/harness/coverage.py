@@ -5,7 +5,7 @@ from typing import Self
 
 from autokernel.harness.cases import EXAMPLE, Axes, Case, plan
 
-_INTERPRETER_BUDGET_S = 60.0
+_INTERPRETER_BUDGET_S = 30.0
 _CALLS_BESIDE_THE_CASES = 5
 _FEWEST_PROGRAMS, _MOST_PROGRAMS = 3, 8
 _ESSENTIAL = ("weights", "large", "same-addresses", "views-0")  # one of each later stage

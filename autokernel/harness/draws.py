@@ -53,7 +53,7 @@ class Example:
     def _integers(self, shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
         """The example's values. Distinct ones, as a scatter needs, stay so; and offsets stay in order."""
         values, count = self.tensor.flatten(), math.prod(shape)
-        if len(values) < _TELLING_COUNT or values.is_complex():
+        if values.is_complex() or (len(values) < _TELLING_COUNT and values[0] != 0):
             return self._resample(shape, random)
         if count <= len(values) == len(values.unique()):
             drawn = values[torch.randperm(len(values), generator=random)[:count]]
@@ -61,6 +61,7 @@ class Example:
             drawn = self._resample([count], random)
         if (values[1:] >= values[:-1]).all():
             drawn = drawn.sort().values
+            drawn[-1], drawn[0] = values[-1], values[0]
         return drawn.reshape(shape)
 
     def _mask(self, shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
@@ -75,6 +76,13 @@ class Example:
             # The first position of a causal or padding mask is open. No row gets masked out entirely.
             values[..., 0] = self.tensor.flatten()[0]
         return values
+
+
+def with_whole_rows(mask: torch.Tensor) -> torch.Tensor:
+    """The first row is all false, and the last all true, if there are two."""
+    rows = mask.reshape(-1, mask.shape[-1]).clone()
+    rows[-1], rows[0] = 1, 0
+    return rows.reshape(mask.shape)
 
 
 def looks_like_mask(tensor: torch.Tensor) -> bool:

@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from autokernel.capture.model_file import ModelFile, user_code
 from autokernel.core.problem import Problem, StoredTensor
 from autokernel.harness import draws
 from autokernel.harness.cases import EXAMPLE, Axes, Case, Sizes
 from autokernel.harness.draws import Example
-
-_NUDGE_ROUNDINGS = 8
 
 
 class Examples:
@@ -43,6 +41,11 @@ class Examples:
                 weight.copy_((stored.get(name) or _unlabelled(original[name])).as_other_weight(random))
         return {False: original, True: copy.deepcopy(model.state_dict())}
 
+    def suits(self, case: Case) -> bool:
+        if case.whole_rows:
+            return any(map(_is_boolean, self._inputs))
+        return not case.other_scalars or any(isinstance(x, float) for x in tree_leaves(self._inputs))
+
     def draw(self, case: Case) -> tuple[str, list[Any]]:
         """The case's title and inputs."""
         if case.id == EXAMPLE.id:
@@ -54,6 +57,8 @@ class Examples:
         inputs, notes = [], []
 
         def draw(x: Any) -> Any:
+            if case.other_scalars and isinstance(x, float):
+                return 0.75 * x or 0.25
             return x.draw(x.tensor.shape, case.distribution, random) if isinstance(x, Example) else x
 
         for index, example in enumerate(self._inputs):
@@ -62,6 +67,8 @@ class Examples:
                 continue
             values = example.draw(self.axes.shape(index, sizes), case.distribution, random)
             values = _within_axes(values, example, self.axes.sizes, sizes)
+            if case.whole_rows and _is_boolean(example):
+                values = draws.with_whole_rows(values)
             note = str(list(values.shape))
             if case.layout_shift is not None or case.expanded:
                 shifted = layouts[(index + (case.layout_shift or 0)) % len(layouts)]
@@ -72,15 +79,14 @@ class Examples:
             notes.append(note)
         return f"{case.description} (inputs: {'; '.join(notes)})", inputs
 
-    def nudged(self, inputs: list[Any], number: int, *, off_zero: bool) -> list[Any]:
-        """The inputs in fp64, moved by a few roundings. Each odd number undoes the one before it twice
+    def nudged(self, inputs: list[Any], number: int, step: float, *, off_zero: bool) -> list[Any]:
+        """The inputs in fp64, moved by up to `step`. Each odd number undoes the one before it twice
         over, so that one of the two crosses whatever threshold an input lies on."""
         random = torch.Generator().manual_seed(number // 2)
 
         def nudge(value: Any, example: Any) -> Any:
             if not isinstance(example, Example) or example.is_mask or not value.is_floating_point():
                 return value
-            step = _NUDGE_ROUNDINGS * min(torch.finfo(value.dtype).eps, torch.finfo(torch.float32).eps)
             offsets = torch.rand(value.shape, generator=random).to(value.device, torch.float64)
             offsets = offsets.mul_(2).sub_(1).mul_(-step if number % 2 else step)
             return (
@@ -99,6 +105,12 @@ class Examples:
         return Example(draws.with_strides(values, stored.spec.strides), stored.valid_range, stored.is_mask)
 
 
+def _is_boolean(example: Any) -> bool:
+    if not isinstance(example, Example) or not example.tensor.dim() or not example.tensor.numel():
+        return False
+    return example.tensor.dtype == torch.bool or (example.is_mask and bool(example.tensor.max() == 1))
+
+
 def _unlabelled(tensor: torch.Tensor) -> Example:
     tensor = tensor.detach().cpu()
     return Example(tensor, is_mask=draws.looks_like_mask(tensor))
@@ -112,8 +124,8 @@ def _within_axes(
         return values
     least, most = (int(end) for end in example.tensor.aminmax())
     for name, size in sizes.items():
-        if size < usual[name] and usual[name] // 4 < most <= usual[name]:
+        if size < most <= usual[name] or size == most < usual[name]:
             # A position stays below the size. A length may reach it, and stays positive.
-            smaller = (values * size // usual[name]).clamp(min=min(1, max(0, least), size))
+            smaller = (values * size // min(usual[name], most + 1)).clamp(min=min(1, max(0, least), size))
             values = smaller.where(values >= 0, values)
     return values

@@ -11,6 +11,8 @@ _MATMULS = (
     *("mm", "addmm", "bmm", "baddbmm"),
     *("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_efficient_attention"),
 )
+STEPS = {"round", "floor", "ceil", "trunc"}
+UNORDERED_TIES = {"topk", "sort", "kthvalue", "median", "mode"}  # PyTorch promises no order among equals
 
 
 class LightDispatchMode(TorchDispatchMode):
@@ -34,6 +36,35 @@ class Float64Mode(LightDispatchMode):
         if func.overloadpacket.__name__ in self._tf32:
             args = tree_map(_as_tf32, args)
         return tree_map(widened, func(*args, **kwargs))
+
+
+class ShakenMode(Float64Mode):
+    """As Float64Mode, but with rounding errors like fp32's. Each `number` gives other ones.
+
+    An operator that rounds to integers or ranks sees its operand moved by up to `step`, relatively.
+    """
+
+    def __init__(self, number: int, step: float) -> None:
+        super().__init__()
+        self._grid, self._step = 1.1 + 0.093 * number, -step if number % 2 else step
+        self._random = torch.Generator().manual_seed(number // 2)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        if name in STEPS | UNORDERED_TIES and args[0].is_floating_point():
+            factors = (
+                1.0 if name in STEPS else torch.rand(args[0].shape, generator=self._random).to(args[0].device)
+            )
+            args = (args[0] + args[0].double().nan_to_num() * self._step * factors, *args[1:])
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        return result if func.is_view or func._schema.is_mutable else tree_map(self._rounded, result)
+
+    def _rounded(self, value: Any) -> Any:
+        """To a stretched copy of fp32's grid. So equal values stay equal; and exact ones stay as they are."""
+        if not torch.is_tensor(value) or not value.is_floating_point() or value.layout != torch.strided:
+            return value
+        rounded = (value / self._grid).float().double().mul_(self._grid)
+        return value.where((value.float() == value) | rounded.isinf(), rounded)
 
 
 def widened(value: Any) -> Any:

@@ -15,16 +15,23 @@ from autokernel.capture.model_file import ModelFile, user_code
 from autokernel.core.errors import SetupError
 from autokernel.core.problem import Problem
 from autokernel.harness.calls import CallPlan, call, written_tensors
-from autokernel.harness.cases import EXAMPLE, Case, plan
+from autokernel.harness.cases import EXAMPLE, FRESH, NEW_WEIGHTS, Case, plan
 from autokernel.harness.compare import Expectation, Leaves, same_bits
 from autokernel.harness.examples import Examples
 from autokernel.harness.memory import moved, shares_memory, tensors_in
-from autokernel.harness.precision import Float64Mode, tf32_operators, widened
+from autokernel.harness.precision import (
+    STEPS,
+    UNORDERED_TIES,
+    Float64Mode,
+    ShakenMode,
+    tf32_operators,
+    widened,
+)
 from autokernel.harness.work import Ledger, names
 
 # One nudged run is evidence enough where an output has many rows.
 _LARGE_OUTPUT_ELEMENTS = 1 << 17
-_UNORDERED_TIES = {"topk", "sort", "kthvalue", "median", "mode"}
+_NUDGE_ROUNDINGS = 8
 # These select and compare without rounding, so a problem made of them has one answer even at a tie.
 _UNROUNDED = {
     *("argmax", "argmin", "max", "min", "amax", "amin", "maximum", "minimum", "cummax", "cummin", "clamp"),
@@ -63,7 +70,11 @@ class Reference:
         self._model.to(self.device)
         self._loaded: bool | None = None
         self.axes = self._examples.axes
-        self.cases = [case for case in plan(self.axes) if not (backward and case.name in _KINKS)]
+        self.cases = [
+            case
+            for case in plan(self.axes)
+            if self._examples.suits(case) and not (backward and case.name in _KINKS)
+        ]
         self._trials: dict[Case, Trial | None] = {}
         self._latest: tuple[Case | None, Trial | None] = None, None
         self.best_speedup = 0.0  # among the candidates that a sanitizer has seen
@@ -77,8 +88,24 @@ class Reference:
         self.call_plan = CallPlan(effects, tuple(parameters) if backward else None)
         in_fp32 = any(x.dtype == torch.float32 for x in tensors_in([inputs, self.states[False]]))
         self.tf32 = sorted(tf32_operators(self.device) & set(names(self.operations))) if in_fp32 else []
-        self.example = self._solve(title, inputs)
+        self.caveats = [
+            f"The baseline may use TF32 in {name}, so the candidate may too." for name in self.tf32
+        ]
+        self._has_fp64 = True
+        try:
+            self.example = self._solve(title, inputs)
+        except SetupError as error:
+            if isinstance(error.__cause__, torch.OutOfMemoryError):
+                raise
+            self._has_fp64 = False
+            self.example = self._solve(title, inputs)
+            self.caveats.append(f"Eager's result stands in for the exact one: {error}")
         self._check_repeatable(inputs)
+        if self.trial(NEW_WEIGHTS) is None and self.trial(FRESH) is not None:
+            self.states[True], self._loaded = self.states[False], None
+            del self._trials[NEW_WEIGHTS]
+            self._latest = None, None
+            self.caveats.append("The reference fails on re-drawn weights, so all cases use its own.")
 
     @property
     def nbytes(self) -> int:
@@ -149,16 +176,8 @@ class Reference:
         eager = self._run(self._model, given)
         seconds = time.perf_counter() - start
         outputs = tensors_in(eager)
-        exact = self._run_exactly(inputs)
-        large = sum(output.numel() for output in outputs) > _LARGE_OUTPUT_ELEMENTS
-        count = 4 if not large else 1 if all(output.is_floating_point() for output in outputs) else 2
-        if _UNROUNDED.issuperset(names(self.operations)):
-            count = 0
-        off_zero = not _UNORDERED_TIES.isdisjoint(names(self.operations))
-        nudge = functools.partial(self._examples.nudged, moved(inputs, self.device), off_zero=off_zero)
-        nudged = [self._run_exactly(nudge(number)) for number in range(count)]
-        if self.tf32:
-            nudged.append(self._run_exactly(inputs, in_tf32=True))
+        exact = self._run_exactly(inputs) if self._has_fp64 else eager
+        nudged = self._nudged_answers(inputs, outputs) if self._has_fp64 else []
         return Trial(
             title,
             inputs,
@@ -168,6 +187,27 @@ class Reference:
             has_nan=any(output.isnan().any() for output in tensors_in(exact)),
         )
 
+    def _nudged_answers(self, inputs: list[Any], outputs: list[torch.Tensor]) -> list[Leaves]:
+        """Exact answers to slightly different questions. They show what rounding can do to this one."""
+        operators = set(names(self.operations))
+        if operators <= _UNROUNDED:
+            return []
+        stepped = bool(operators & STEPS) or not all(output.is_floating_point() for output in outputs)
+        large = sum(output.numel() for output in outputs) > _LARGE_OUTPUT_ELEMENTS
+        count = (4 if large else 8) if stepped else (1 if large else 4)
+        given, off_zero = moved(inputs, self.device), bool(operators & UNORDERED_TIES)
+        floats = [each for each in tensors_in([inputs, self.states[False]]) if each.is_floating_point()]
+        rounding = max((torch.finfo(each.dtype).eps for each in floats), default=0.0)
+        # Half precision computes in fp32, but what it rounds on the way can tip a step.
+        step = max(_NUDGE_ROUNDINGS * min(rounding, torch.finfo(torch.float32).eps), 2 * rounding * stepped)
+        answers = []
+        for number in range(count):
+            nudged = self._examples.nudged(given, number, step, off_zero=off_zero)
+            # Among many elements, eager's own error shows what rounding on the way does.
+            shaken = (stepped or not large) and rounding > torch.finfo(torch.float64).eps
+            answers.append(self._run_exactly(nudged, ShakenMode(number, step) if shaken else None))
+        return [*answers, self._run_exactly(inputs, Float64Mode(self.tf32))] if self.tf32 else answers
+
     def _run(self, model: torch.nn.Module, inputs: list[Any], doing: str = "calling the model") -> Leaves:
         with (
             user_code(self._file.path, f"{doing} on the inputs from get_inputs()"),
@@ -176,9 +216,9 @@ class Reference:
         ):
             return call(model, inputs, self.call_plan)
 
-    def _run_exactly(self, inputs: list[Any], in_tf32: bool = False) -> Leaves:
+    def _run_exactly(self, inputs: list[Any], mode: Float64Mode | None = None) -> Leaves:
         inputs = tree_map(widened, moved(inputs, self.device))
-        with Float64Mode(self.tf32 if in_tf32 else ()):
+        with mode or Float64Mode():
             return self._run(self._exact_model, inputs, "running Model in float64")
 
     def _load(self, new_weights: bool) -> None:

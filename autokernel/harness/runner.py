@@ -81,7 +81,7 @@ class Runner:
 
     def use_weights(self, new_weights: bool) -> None:
         """Outside a region, it may have tables of its own, and do without those that are never re-drawn."""
-        states, own = self._job.states, self._model.state_dict()
+        states = self._job.states
         keys = self._model.load_state_dict(states[new_weights], strict=self._job.is_region)
         for name in keys.unexpected_keys:
             if torch.is_tensor(states[False][name]) and not same_bits(
@@ -89,9 +89,9 @@ class Runner:
             ):
                 raise KeyError(f"ModelNew has no parameter or buffer {name}. Name them as Model does")
         self._weights = {
-            f"weight {name}": weight.to(self._device, own[name].dtype)
-            for name, weight in states[new_weights].items()
-            if name in own and torch.is_tensor(weight)
+            f"weight {name}": weight.clone()
+            for name, weight in self._model.state_dict().items()
+            if name in states[new_weights] and torch.is_tensor(weight)
         }
 
     def changed_surroundings(self) -> str | None:

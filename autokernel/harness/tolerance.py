@@ -77,12 +77,14 @@ class ExpectedTensor:
         broken = noise > max(_GROSS_ERROR, 8 * limits.eps)
         if broken.any():
             self._eager = eager.to("cpu", copy=True)
-        noise = noise.where(~broken, 0)
-        shared = noise.max()
+        shared = noise.where(~broken, 0).max()
+        shaky = torch.zeros_like(noise)
         for each in nudged:
             moved = self._row_errors(each)
             shared = shared.maximum(moved.where(moved <= _GROSS_ERROR, 0).max())
-            noise = noise.maximum(moved.nan_to_num(posinf=0))
+            shaky = shaky.maximum(moved.nan_to_num(posinf=0))
+        # A gross error that no nudge comes near is an overflow, and so no measure of rounding.
+        noise = noise.where(~broken | (noise < _CANCELLATION * shaky), 0).maximum(shaky)
         self._tolerance = floor + multiple * noise.maximum(shared)
 
     def _pieces(self) -> Iterator[slice]:
@@ -120,8 +122,10 @@ class ExpectedTensor:
         """Each element's error in tolerances: above 1 it is wrong."""
         if not actual.is_floating_point():
             assert self._eager is not None
-            piece = actual[rows].cpu()
-            return 2.0 * ((piece != self.exact[rows]) & (piece != self._eager[rows]) & ~self._tied[rows])
+            piece, exact, eager = (each[rows].cpu().long() for each in (actual, self.exact, self._eager))
+            return 2.0 * (
+                ((piece < exact.minimum(eager)) | (piece > exact.maximum(eager))) & ~self._tied[rows]
+            )
         errors = self._errors(actual, self.exact, rows)
         if self._eager is not None:
             errors = errors.minimum(self._errors(actual, self._eager, rows))

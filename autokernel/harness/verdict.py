@@ -61,8 +61,7 @@ class Verdict:
             reason += exam.smaller_failure(fault)
             evaluation = Evaluation(stage=stage, reason=reason, case=case.id if case else None)
         warnings = [*self._exam.warnings, *warnings_about(self._reference)]
-        if operators := ", ".join(self._reference.tf32):
-            warnings.append(f"The baseline may use TF32 in {operators}, so the candidate may be as coarse.")
+        warnings += self._reference.caveats
         return evaluation.model_copy(update={"warnings": tuple(warnings)})
 
     def _examine(self, first: Case | None, timed: bool) -> Evaluation:
@@ -77,12 +76,17 @@ class Verdict:
         notes = [f"passed {len(exam.passed)} cases in five stages"]
         if exam.outside:
             notes[0] += f" ({exam.outside} more lie outside what the reference accepts)"
+        if exam.outside > len(exam.passed):
+            exam.warnings.append(
+                "The reference refuses most drawn inputs, so this verdict rests on few cases."
+            )
         if self._reference.call_plan.parameters is not None:
             notes[0] += ", gradients included"
         timing = None
         if interpreted:
             notes += ["untimed, because it ran in Triton's interpreter", *exam.coverage.notes]
             notes += [f"{exam.too_slow} cases were too slow for it"] if exam.too_slow else []
+            notes += ["the CPU stood in for the GPU that it asks for"] if self._job.as_if_on_gpu else []
             notes += [f"compiled for {self._target}"] if self._target else []
         elif timed:
             timing = exam.time()
