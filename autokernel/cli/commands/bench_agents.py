@@ -46,7 +46,7 @@ def agents(
     )
     say(
         console,
-        f"Geometric mean: {report.geometric_mean:.2f}x. Intervals are 95%. With no kernel, a problem counts as 1.",
+        f"Geometric mean: {report.geometric_mean:.2f}x. Intervals are 95%. No kernel counts as 1.",
     )
 
 
