@@ -9,7 +9,7 @@ from autokernel.backends import machine_code
 from autokernel.core.errors import SetupError
 from autokernel.core.problem import Problem
 from autokernel.harness.evaluate import Harness
-from autokernel.harness.pairing import copies_needed
+from autokernel.harness.copies import copies_needed
 
 FILES = Path(__file__).parent / "harness_files"
 PROBLEM = Problem(folder=FILES, file="reference.py")

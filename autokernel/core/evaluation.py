@@ -45,6 +45,9 @@ class Evaluation(Record):
     def rejected(self) -> bool:
         return self.stage is not None
 
+    def beside_floor(self, floor_ms: float) -> Self:
+        return self.model_copy(update={"timing": self.timing and self.timing.beside_floor(floor_ms)})
+
     @model_validator(mode="after")
     def _only_correct_candidates_are_timed(self) -> Self:
         if self.timing is not None and not self.accepted:

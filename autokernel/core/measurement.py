@@ -38,7 +38,7 @@ class Timing(Record):
         if self.candidate_ms * _CEILING_SLACK >= floor_ms:
             return self
         return self.flagged(
-            f"{self.candidate_ms:.3g} ms is beyond the roofline, whose floor is {floor_ms:.3g} ms: "
+            f"the time is beyond the roofline, whose floor is {floor_ms:.3g} ms: "
             "the kernel does less work than the reference, or the figure is wrong"
         )
 

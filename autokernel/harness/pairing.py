@@ -1,46 +1,42 @@
 """The worker's side of a timing: a candidate races its eager reference, a region as in its model."""
 
-import copy
 import ctypes
 import functools
-import math
 import random
-import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from time import sleep
 from typing import Any, NamedTuple
 
 import torch
 
-from autokernel.core.measurement import Timing
-from autokernel.harness import gpu_timing
+from autokernel.harness import gpu_timing, kit
 from autokernel.harness.compare import leaves, same_bits
+from autokernel.harness.copies import copies_needed, in_turn, joined, sets_needed
 from autokernel.harness.fresh_inputs import Feed
 from autokernel.harness.peak_memory import peak_bytes
 from autokernel.harness.timing import (
     Samples,
-    interleave,
     paired_speedup,
     stopwatch,
     take_turns,
     tf32_policy,
     turn,
 )
-from autokernel.runtime import Call, Program
-from autokernel.runtime.executable import Executable
 
 Side = Callable[..., Any]
 Snapshot = Callable[[Any, list[Any]], Any]
 
-_MOST_COPIES = 64
-_COPIES_WITHOUT_WEIGHTS = 8
-_MOST_BYTES_PER_SIDE = 100 << 20
+_WARM_BYTES = 256 << 10  # of inputs, in a core's own cache
 _LONGEST_LAP_S = 0.03  # a kernel that needs longer for its copies is not waiting for their weights
 _SECONDS = 0.3
 _TURN_S = 0.002
 _ROUNDS = range(9, 101)
 ROUNDS_TO_LOSE = 6
 _CLEAR_LOSS = 0.8
+# Two copies of one kernel differ by where their code and weights lie, which no number of rounds averages out.
+PLACEMENT_NOISE = 1.02
+_LIKELY_GAIN = 1.04
+_DUEL_S = 0.15
 _SETTLING_S = 0.002
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -90,6 +86,7 @@ class Race:
         """Builds, packs and warms both sides. Says how they will be timed, and the memory that they take."""
         course, device = self._course, self._course.device
         self._feed = Feed(example, device)
+        self._other_feeds: list[Feed] = []
         outputs = len(leaves(self._model(*self._feed.fresh())))
         self._alone["reference"](*self._feed.fresh())
         peaks = {name: peak_bytes(self._call(side), device) for name, side in self._alone.items()}
@@ -100,12 +97,16 @@ class Race:
             slowest_s = max(min(turn(self._lap_of(side), _TURN_S)) for side in self._alone.values())
             copies = copies_needed(sum(weight.nbytes for weight in state.values()), course.working_set_bytes)
             copies = max(1, min(copies, int(_LONGEST_LAP_S / slowest_s)))
+            warm_bytes = gpu_timing.l2_bytes(device) // 4 if device.type == "cuda" else _WARM_BYTES
+            sets = sets_needed(sum(tensor.nbytes for tensor in example), copies, warm_bytes)
+            self._other_feeds = [Feed(example, device) for _ in range(sets - 1)]
+            self._join = lambda kind: joined(kind, state, copies, len(example), outputs, sets)
             self._sides = {
-                "candidate": joined(type(self._model), state, copies, len(example), outputs),
-                "reference": in_turn(course.references(copies)),
+                "candidate": self._join(type(self._model)),
+                "reference": in_turn(course.references(copies), sets),
             }
             for side in self._sides.values():
-                side(*self._feed.fresh())
+                self._call(side)()
         policy.append(
             f"{copies} copies of the weights in turn" if copies > 1 and state else "one set of weights"
         )
@@ -129,6 +130,9 @@ class Race:
         samples = take_turns(
             {**laps, "candidate": candidate_lap}, _SECONDS, _ROUNDS, _TURN_S, decided=_has_lost
         )
+        if _is_open(samples):
+            more = take_turns(laps, 2 * _SECONDS, _ROUNDS, _TURN_S)
+            samples = {name: times + more[name] for name, times in samples.items()}
         _, snapshots[-1] = self._checked_lap(input_sets[-1])
         if _settings() != self._course.settings:
             raise RuntimeError(
@@ -136,6 +140,16 @@ class Race:
                 f"{self._course.settings} to {_settings()}"
             )
         return samples, snapshots
+
+    def pack(self) -> kit.Kit:
+        return kit.pack(type(self._model))
+
+    def duel(self, leader: kit.Kit) -> Samples:
+        """For a region on the CPU: the times of an earlier candidate, as "reference", and of this one."""
+        sides = {"candidate": self._sides["candidate"], "reference": self._join(kit.unpack(leader))}
+        laps = {name: self._lap_of(side) for name, side in sides.items()}
+        laps["reference"]()
+        return take_turns(laps, _DUEL_S, _ROUNDS, _TURN_S, decided=_has_lost)
 
     def repeat(self, name: str, calls: int) -> None:
         """For another process to time with its own clock."""
@@ -147,19 +161,20 @@ class Race:
     def fastest_reference_s(self, seconds: float) -> float:
         """One warm call, for another process to compare with its own."""
         watch = stopwatch(self._course.device)
-        return min(turn(functools.partial(watch, self._call(self._alone["reference"])), seconds))
+        call = functools.partial(self._alone["reference"], *self._feed.fresh())
+        return min(turn(functools.partial(watch, call), seconds))
 
     def _prepare_gpu(self) -> list[str]:
         course = self._course
         how = "launches included, all streams drained"
         if course.is_region:
-            self._feed.moves = False
+            self._let_inputs_move(False)
             replays = {name: gpu_timing.captured(self._call(side)) for name, side in self._sides.items()}
             graphs = {name: _ignoring_inputs(replay) for name, replay in replays.items() if replay}
             if len(graphs) == len(replays):
                 self._sides, self._watch, how = graphs, gpu_timing.replay_seconds, "CUDA-graph replay"
             else:
-                self._feed.moves = True
+                self._let_inputs_move(True)
         cache = "L2 left warm, since the model's weights fit in it"
         if not course.is_region:
             cache = "L2 flushed before each call"
@@ -169,26 +184,35 @@ class Race:
             self._flush = gpu_timing.l2_flusher(course.device)
         return ["device events", how, cache, tf32_policy()]
 
-    def _inputs(self, write: Callable[[], list[Any]]) -> list[Any]:
+    def _let_inputs_move(self, moves: bool) -> None:
+        for feed in (*self._other_feeds, self._feed):
+            feed.moves = moves
+
+    def _written(self, values: list[Any] | None = None) -> list[Any]:
+        """All sets of inputs in a row. The last has `values`, if there are any."""
+        others = [each for feed in self._other_feeds for each in feed.fresh()]
+        return others + (self._feed.fresh() if values is None else self._feed.exactly(values))
+
+    def _inputs(self, values: list[Any] | None = None) -> list[Any]:
         """In a model, a region's inputs are warm and its weights cold. Alone, a kernel finds all cold."""
         if self._course.is_region:
             self._flush()
-            return write()
-        inputs = write()
+            return self._written(values)
+        inputs = self._written(values)
         self._flush()
         return inputs
 
     def _call(self, side: Side) -> Callable[[], Any]:
-        return functools.partial(side, *self._feed.fresh())
+        return functools.partial(side, *self._written())
 
     def _lap_of(self, side: Side) -> Callable[[], float]:
-        return lambda: self._watch(functools.partial(side, *self._inputs(self._feed.fresh)))
+        return lambda: self._watch(functools.partial(side, *self._inputs()))
 
     def _checked_lap(self, values: list[Any]) -> tuple[float, Any]:
-        inputs, results = self._inputs(lambda: self._feed.exactly(values)), []
+        inputs, results = self._inputs(values), []
         seconds = self._watch(lambda: results.append(self._sides["candidate"](*inputs)))
         at_return = _probes(results)
-        snapshot = self._snapshot(results[0], inputs)
+        snapshot = self._snapshot(results[0], inputs[len(inputs) - len(values) :])
         sleep(_SETTLING_S)
         if not all(map(same_bits, at_return, _probes(results))):
             raise RuntimeError("its output changed after the call had returned. Wait for all threads first")
@@ -206,6 +230,12 @@ def _has_lost(samples: Samples) -> bool:
     return paired_speedup(samples["reference"], samples["candidate"])[1][1] < _CLEAR_LOSS
 
 
+def _is_open(samples: Samples) -> bool:
+    """It looks like a gain, and noise keeps the interval from saying so."""
+    speedup, (low, _) = paired_speedup(samples["reference"], samples["candidate"])
+    return speedup > _LIKELY_GAIN and low <= PLACEMENT_NOISE
+
+
 def _probes(result: Any) -> list[torch.Tensor]:
     """A few elements from all over each output, read faster than a thread could finish writing them."""
     tensors = (leaf for leaf in leaves(result).values() if isinstance(leaf, torch.Tensor))
@@ -214,74 +244,3 @@ def _probes(result: Any) -> list[torch.Tensor]:
 
 def _ignoring_inputs(replay: Callable[[], Any]) -> Side:
     return lambda *_: replay()
-
-
-def copies_needed(weight_bytes: int, working_set_bytes: int) -> int:
-    """Enough sets of weights that each is as cold as in the model."""
-    if not weight_bytes:
-        return _COPIES_WITHOUT_WEIGHTS
-    wanted = math.ceil(working_set_bytes / weight_bytes)
-    return max(1, min(wanted, _MOST_COPIES, _MOST_BYTES_PER_SIDE // weight_bytes))
-
-
-def in_turn(models: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
-    def run(*inputs: Any) -> Any:
-        for model in models:
-            outputs = model(*inputs)
-        return outputs
-
-    return run
-
-
-def joined(
-    candidate: type[torch.nn.Module],
-    state: Mapping[str, torch.Tensor],
-    copies: int,
-    inputs: int,
-    outputs: int,
-) -> Callable[..., Any]:
-    """One call per copy of a region's weights, linked as assembly links them: with no Python between."""
-    weights = {f"w{i}.{n}": state[f"w{i}"].clone() for n in range(copies) for i in range(len(state))}
-    names = [f"x{i}" for i in range(inputs)]
-    calls = [
-        Call(
-            candidate, names, [f"w{i}.{n}" for i in range(len(state))], [f"y{i}.{n}" for i in range(outputs)]
-        )
-        for n in range(copies)
-    ]
-    executable = Executable(Program(names, calls[-1].outputs, calls, list(weights)))
-    tensors = list(weights.values())
-
-    def run(*given: torch.Tensor) -> Any:
-        results = executable(given, tensors)
-        return results[0] if outputs == 1 else tuple(results)
-
-    return run
-
-
-def race(
-    reference: Callable[..., Any], candidate: Callable[..., Any], inputs: list[Any], calls: int, on_gpu: bool
-) -> Timing:
-    """Each side makes `calls` calls at a time. The times are for one."""
-
-    def contender(model: Callable[..., Any]) -> Callable[[], None]:
-        own_inputs = copy.deepcopy(inputs)
-
-        def run() -> None:
-            model(*own_inputs)
-            if on_gpu:
-                torch.cuda.synchronize()
-
-        run()  # builds, packs and faults in every copy
-        run()
-        return run
-
-    contenders = {"candidate": contender(candidate), "reference": contender(reference)}
-    samples = interleave(contenders, seconds=_SECONDS, turn_s=_TURN_S)
-    speedup, interval = paired_speedup(samples["reference"], samples["candidate"])
-    return Timing(
-        reference_ms=statistics.median(samples["reference"]) / calls,
-        candidate_ms=statistics.median(samples["candidate"]) / calls,
-        speedup=speedup,
-        interval=interval,
-    )

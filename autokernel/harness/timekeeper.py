@@ -11,15 +11,17 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from autokernel.core.measurement import Timing
-from autokernel.harness.pairing import ROUNDS_TO_LOSE, Setup
+from autokernel.harness.candidate import FaultError
+from autokernel.harness.kit import Kit
+from autokernel.harness.pairing import PLACEMENT_NOISE, ROUNDS_TO_LOSE, Setup
 from autokernel.harness.timing import Contender, Samples, exclusive, paired_speedup, stopwatch, turn
 from autokernel.sandbox.worker import WorkerError
 
 Ask = Callable[..., Any]  # calls a method of pairing.Race in the worker
 
-# Two copies of one kernel differ by where their code and weights lie, which no number of rounds averages out.
-_PLACEMENT_NOISE = 1.02
 _SUSPICIOUS_SPEEDUP = 10
+_WITHIN_REACH = 0.7  # of the leader's speedup: further behind than drift explains
+_ROUGH = 2  # an interval this wide, as a corrected figure has, is nothing to rank by
 _AUDIT_S = 0.008
 _AUDIT_ROUNDS = 9
 # An audit runs on warm caches and includes the host's work, which moves a GPU's times further.
@@ -62,7 +64,7 @@ def time_candidate(
         ),
     }
     # A corrected figure is a rough one.
-    spread = _PLACEMENT_NOISE if hidden * slowed == 1 else slack
+    spread = PLACEMENT_NOISE if hidden * slowed == 1 else slack
     timing = Timing(
         reference_ms=reference_ms / slowed / copies,
         candidate_ms=candidate_ms * hidden / copies,
@@ -74,6 +76,37 @@ def time_candidate(
         flags=tuple(doubt for doubt, holds in doubts.items() if holds),
     )
     return timing, snapshots
+
+
+class Leader:
+    """A region's fastest candidate so far, which each close rival races directly.
+
+    A processor's neighbours and clock move eager and a native kernel differently, so speedups that were
+    measured minutes apart rank two kernels badly.
+    """
+
+    def __init__(self) -> None:
+        self._held: tuple[Kit, Timing] | None = None
+
+    def rank(self, ask: Ask, timing: Timing) -> Timing:
+        """Call it after all checks of a candidate: the leader's code then joins it in its worker."""
+        if timing.interval[1] > _ROUGH * timing.interval[0]:
+            return timing
+        try:
+            if self._held:
+                kit, best = self._held
+                if timing.speedup < _WITHIN_REACH * best.speedup:
+                    return timing
+                if not _are_times(samples := _expect(Samples, ask("duel", kit))):
+                    return timing
+                ratio, (low, _) = paired_speedup(samples["reference"], samples["candidate"])
+                timing = timing.model_copy(update={"by_leader": best.standing * ratio})
+                if low <= PLACEMENT_NOISE:
+                    return timing
+            self._held = _expect(Kit, ask("pack")), timing
+        except (FaultError, WorkerError):  # the leader may be to blame
+            self._held = None
+        return timing
 
 
 def _expect(kind: Any, answer: object) -> Any:

@@ -13,7 +13,7 @@ from autokernel.capture.operators import base, is_attention, op_name, operand, v
 from autokernel.capture.regions import Region
 from autokernel.core.profile import Ceilings
 
-_GATHERS = {"embedding", "gather", "index", "index_select"}
+GATHERS = {"embedding", "gather", "index", "index_select"}
 
 
 class Cost(NamedTuple):
@@ -25,7 +25,7 @@ class Cost(NamedTuple):
 
 def region_cost(region: Region) -> Cost:
     read = {node: _bytes_read(node, region.operators) for node in region.sources}
-    written = sum(_bytes(value(node)) for node in region.outputs)
+    written = sum(distinct_bytes(value(node)) for node in region.outputs)
     return Cost(
         flops=sum(map(_flops, region.operators)),
         weight_bytes=sum(read[node] for node in region.weights),
@@ -87,14 +87,14 @@ def _flops(node: fx.Node) -> int:
 def _bytes_read(source: fx.Node, operators: Sequence[fx.Node]) -> int:
     """Slices and gathers read only a part."""
     parts = (
-        operator if op_name(operator) in _GATHERS and view is operator.args[0] else view
+        operator if op_name(operator) in GATHERS and view is operator.args[0] else view
         for operator in operators
         for view in operator.all_input_nodes
         if base(view) is source
     )
-    return min(_bytes(value(source)), sum(_bytes(value(part)) for part in parts))
+    return min(distinct_bytes(value(source)), sum(distinct_bytes(value(part)) for part in parts))
 
 
-def _bytes(tensor: torch.Tensor) -> int:
+def distinct_bytes(tensor: torch.Tensor) -> int:
     distinct = (size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return math.prod(distinct) * tensor.element_size()

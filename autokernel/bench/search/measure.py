@@ -23,7 +23,7 @@ from autokernel.core.profile import Hotspot, Profile
 from autokernel.core.progress import Progress
 from autokernel.core.record import Record
 from autokernel.harness.compare import leaves
-from autokernel.harness.pairing import copies_needed, in_turn, joined
+from autokernel.harness.copies import copies_needed, in_turn, joined
 from autokernel.harness.timing import interleave
 from autokernel.pipeline.setup import require_file
 from autokernel.profiling.profile import profile_model

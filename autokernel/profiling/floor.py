@@ -1,0 +1,53 @@
+"""The roofline's floor for a reference that no profile covers, from one eager call."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+from autokernel.capture.model_file import ModelFile
+from autokernel.core.profile import Placement
+from autokernel.harness.compare import leaves
+from autokernel.harness.memory import tensors_in
+from autokernel.harness.precision import LightDispatchMode, tf32_operators
+from autokernel.profiling.cost import GATHERS, Cost, distinct_bytes, roofline
+from autokernel.profiling.machine import cache_bytes, measure_ceilings
+
+
+class _Meter(LightDispatchMode):
+    """Counts low where it is unsure, so that a right figure is not flagged."""
+
+    def __init__(self, operands: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.flops, self.dtype = 0, "float32"
+        self.read = {tensor.untyped_storage().data_ptr(): 0 for tensor in operands}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
+        if func.is_view or name in GATHERS or name.endswith(("_", "_like")) or name.startswith("new_"):
+            return result
+        tensors = tensors_in(args)
+        for tensor in tensors:
+            if (storage := tensor.untyped_storage().data_ptr()) in self.read:
+                self.read[storage] = max(self.read[storage], distinct_bytes(tensor))
+        if formula := flop_registry.get(func.overloadpacket):
+            flops = formula(*args, **kwargs or {}, out_val=result)
+            self.flops += flops // 2 if "attention" in name else flops  # a mask may hide half
+            if tensors[0].itemsize == 2:
+                self.dtype = str(tensors[0].dtype).removeprefix("torch.")
+            elif name in tf32_operators(tensors[0].device):
+                self.dtype = "tf32"
+        return result
+
+
+def floor_ms(reference: Path, device: torch.device) -> float:
+    file = ModelFile(reference, Placement(device=str(device)))
+    model, inputs = file.build(), file.inputs()
+    with _Meter(tensors_in([inputs, model.state_dict()])) as meter:
+        outputs = tensors_in(leaves(file.run(model, inputs)))
+    written = sum(distinct_bytes(y) for y in outputs if y.untyped_storage().data_ptr() not in meter.read)
+    # A processor's ceiling is that of fp32, which its 16-bit instructions can pass.
+    flops = meter.flops if device.type == "cuda" or meter.dtype == "float32" else 0
+    cost = Cost(flops, 0, sum(meter.read.values()) + written, meter.dtype)
+    return roofline(cost, measure_ceilings(device, meter.dtype), 0, cache_bytes(device))[0]
