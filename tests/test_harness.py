@@ -8,8 +8,8 @@ from autokernel import backends
 from autokernel.backends import machine_code
 from autokernel.core.errors import SetupError
 from autokernel.core.problem import Problem
-from autokernel.harness.evaluate import Harness
 from autokernel.harness.copies import copies_needed
+from autokernel.harness.evaluate import Harness
 
 FILES = Path(__file__).parent / "harness_files"
 PROBLEM = Problem(folder=FILES, file="reference.py")

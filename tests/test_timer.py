@@ -1,3 +1,5 @@
+import itertools
+import json
 import math
 import random
 import threading
@@ -5,16 +7,30 @@ import time
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
+from autokernel.cli.main import app
 from autokernel.core.measurement import Timing
+from autokernel.core.profile import Ceilings
 from autokernel.harness import gpu_timing, pairing, timing
+from autokernel.harness.candidate import FaultError
 from autokernel.harness.fresh_inputs import Feed
 from autokernel.harness.peak_memory import peak_bytes
-from autokernel.harness.timekeeper import time_candidate
+from autokernel.harness.timekeeper import Leader, time_candidate
+from autokernel.profiling.floor import floor_ms
 from autokernel.sandbox.worker import WorkerError
 
 CPU = torch.device("cpu")
 SETS = [[torch.randn(4, 8, generator=torch.Generator().manual_seed(seed))] for seed in range(3)]
+GATHER_AND_PRODUCT = """
+import torch
+
+def Model():
+    return torch.nn.Sequential(torch.nn.Embedding(1000, 8), torch.nn.Linear(8, 16, bias=False))
+
+def get_inputs():
+    return [torch.arange(4)]
+"""
 
 
 class Clock:
@@ -136,6 +152,69 @@ def test_changed_settings_are_caught(clock, monkeypatch):
             timed(Takes(clock, 5), Coarse(clock, 5))
     finally:
         torch.backends.cuda.matmul.fp32_precision = before
+
+
+def test_an_open_race_goes_on_until_the_gain_shows(clock):
+    class Noisy(Takes):
+        def forward(self, x):
+            self.ms = (20, 20, 20, 24)[len(self.seen) % 4] if len(self.seen) < 12 else 20
+            return super().forward(x)
+
+    candidate = Noisy(clock, 20)
+    assert timed(Takes(clock, 22), candidate)[0].won
+
+
+def test_each_call_of_a_lap_has_other_inputs_than_the_one_before(clock):
+    reference, candidate, seen = Takes(clock, 1), Takes(clock, 1), []
+
+    class Region(torch.nn.Module):
+        def forward(self, x):
+            seen.append(tuple(x.flatten().tolist()))
+            return candidate(x)
+
+    result, snapshots = timed(reference, Region(), region=True)
+    assert result.candidate_ms == pytest.approx(1) and result.speedup == pytest.approx(1)
+    assert all(first != second for first, second in itertools.pairwise(seen))
+    assert all(torch.equal(snapshot, x * 2) for snapshot, (x,) in zip(snapshots, SETS, strict=True))
+
+
+def test_a_drifting_reference_does_not_change_the_ranking():
+    leader = Leader()
+
+    def rank(ms, eager_ms, duel=lambda kit, ms: {"reference": [float(kit[0])] * 9, "candidate": [ms] * 9}):
+        def ask(method, *kit):
+            return duel(*kit, ms) if method == "duel" else (str(ms).encode(), {})
+
+        speedup = eager_ms / ms
+        timing = Timing(reference_ms=eager_ms, candidate_ms=ms, speedup=speedup, interval=(speedup, speedup))
+        return leader.rank(ask, timing)
+
+    def crash(*_):
+        raise FaultError("crashed")
+
+    first, lucky, better, best = rank(1, 2), rank(1.05, 2.4), rank(0.95, 1.8), rank(0.9, 1.8)
+    assert better.speedup < first.speedup < lucky.speedup
+    assert [each.standing for each in (lucky, first, better, best)] == pytest.approx(
+        [2 / ms for ms in (1.05, 1, 0.95, 0.9)]
+    )
+    assert rank(3, 2).by_leader is None and rank(0.9, 2, crash).by_leader is None
+
+
+def test_the_benchmark_races_real_workers(monkeypatch):
+    monkeypatch.setattr("autokernel.harness.timekeeper._ROUGH", math.inf)  # this machine may be busy
+    monkeypatch.setattr("autokernel.harness.timekeeper._WITHIN_REACH", 0)
+    flags = ["--races", "0", "--gains", "1", "--load", "busy", "--ranking", "2", "--json"]
+    report = json.loads(CliRunner().invoke(app, ["bench", "timer", *flags], catch_exceptions=False).stdout)
+    assert [(each["truth"], each["busy"], each["races"]) for each in report["series"]] == [(1.1, True, 1)]
+    assert report["ranking"]["against_leader"] != report["ranking"]["against_eager"]
+
+
+def test_a_references_floor_counts_what_it_cannot_avoid(tmp_path, monkeypatch):
+    (tmp_path / "reference.py").write_text(GATHER_AND_PRODUCT)
+    for flops_per_s, floor in ((1e3, 2 * 4 * 8 * 16), (1e9, 4 * (8 * 16 + 4 * 16))):
+        ceilings = Ceilings(flops_per_s=flops_per_s, memory_bytes_per_s=1, cache_bytes_per_s=1e3)
+        monkeypatch.setattr("autokernel.profiling.floor.measure_ceilings", lambda *_, given=ceilings: given)
+        assert floor_ms(tmp_path / "reference.py", "cpu") == pytest.approx(floor)
 
 
 def test_a_forged_answer_is_the_workers_fault():

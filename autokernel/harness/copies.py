@@ -57,7 +57,10 @@ def joined(
     names = [f"x{i}" for i in range(inputs * sets)]
     calls = [
         Call(
-            candidate, _inputs_of(n, copies, names, sets), [f"w{i}.{n}" for i in range(len(state))], [f"y{i}.{n}" for i in range(outputs)]
+            candidate,
+            _inputs_of(n, copies, names, sets),
+            [f"w{i}.{n}" for i in range(len(state))],
+            [f"y{i}.{n}" for i in range(outputs)],
         )
         for n in range(copies)
     ]

@@ -27,6 +27,7 @@ from autokernel.harness.precision import (
     tf32_operators,
     widened,
 )
+from autokernel.harness.timekeeper import Leader
 from autokernel.harness.work import Ledger, names
 
 # One nudged run is evidence enough where an output has many rows.
@@ -77,6 +78,7 @@ class Reference:
         ]
         self._trials: dict[Case, Trial | None] = {}
         self._latest: tuple[Case | None, Trial | None] = None, None
+        self.leader = Leader()
         self.best_speedup = 0.0  # among the candidates that a sanitizer has seen
 
         title, inputs = self._examples.draw(EXAMPLE)

@@ -112,7 +112,8 @@ class Examination:
                 if fault := expectation.mismatch(result if isinstance(result, dict) else {}, devices):
                     raise FaultError(f"after many calls, {fault}")
         self._check_surroundings()
-        return timing
+        has_rivals = self._job.is_region and self._job.device == "cpu"
+        return reference.leader.rank(ask, timing) if has_rivals else timing
 
     def smaller_failure(self, error: FaultError) -> str:
         """A sentence on the smallest shape found on which the failing case fails too, or nothing."""

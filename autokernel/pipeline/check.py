@@ -1,5 +1,6 @@
 """Checks one candidate against one reference, outside any session."""
 
+import contextlib
 import tokenize
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from autokernel.core.problem import Problem
 from autokernel.core.progress import Progress
 from autokernel.harness.evaluate import Harness
 from autokernel.pipeline.setup import require_file
+from autokernel.profiling.floor import floor_ms
 from autokernel.sandbox.level import announce_containment
 from autokernel.store.disk import require_room
 
@@ -45,4 +47,8 @@ def check(
         raise SetupError(
             f"There is no verdict on {candidate}. It was {evaluation.reason}. Check it on a GPU."
         )
+    if evaluation.timing and evaluation.timing.won and evaluation.hardware:
+        # A machine without a C++ compiler has no ceilings, and the verdict stands without them.
+        with progress.step("Measuring the roofline"), contextlib.suppress(SetupError):
+            return evaluation.beside_floor(floor_ms(reference, device or evaluation.hardware.device))
     return evaluation

@@ -199,6 +199,7 @@ class Search:
         self._on_device.add(key)
 
     def _judged(self, request: Proposed, evaluation: Evaluation, work_s: float) -> None:
+        evaluation = evaluation.beside_floor(self._ledger.fronts[request.hotspot].hotspot.floor_ms)
         self._journal.record(Evaluated(number=request.number, evaluation=evaluation), work_s)
         self._narrator.judged(request, evaluation)
 

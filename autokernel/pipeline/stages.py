@@ -80,7 +80,8 @@ def _verify_again(session: Session, executor: Executor, progress: Progress) -> N
                 for c in batch
             }
             for future in as_completed(submitted):
-                evaluation = future.result()
+                hotspot = session.ledger.fronts[submitted[future].request.hotspot].hotspot
+                evaluation = future.result().beside_floor(hotspot.floor_ms)
                 if evaluation.rejected:
                     require_room(session.folder.path, evaluation.reason)
                 session.record(Evaluated(number=submitted[future].number, evaluation=evaluation))

@@ -7,6 +7,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from autokernel.capture.model_file import ModelFile
+from autokernel.capture.placement import resolve
 from autokernel.core.profile import Placement
 from autokernel.harness.compare import leaves
 from autokernel.harness.memory import tensors_in
@@ -41,8 +42,9 @@ class _Meter(LightDispatchMode):
         return result
 
 
-def floor_ms(reference: Path, device: torch.device) -> float:
-    file = ModelFile(reference, Placement(device=str(device)))
+def floor_ms(reference: Path, where: str) -> float:
+    placement = resolve(Placement(device=where))
+    file, device = ModelFile(reference, placement), torch.device(placement.device)
     model, inputs = file.build(), file.inputs()
     with _Meter(tensors_in([inputs, model.state_dict()])) as meter:
         outputs = tensors_in(leaves(file.run(model, inputs)))

@@ -14,7 +14,17 @@ def show(series: Sequence[Series], ranking: Ranking | None, as_json: bool) -> No
     console = make_console()
     print_table(
         console,
-        ("Truth", "Machine", "Races>", "Wins>", "Aim>", "Median>", "Truth in interval>", "Flagged>", "s/race>"),
+        (
+            "Truth",
+            "Machine",
+            "Races>",
+            "Wins>",
+            "Aim>",
+            "Median>",
+            "Truth in interval>",
+            "Flagged>",
+            "s/race>",
+        ),
         (
             (
                 f"{each.truth:.2f}x",
@@ -33,6 +43,6 @@ def show(series: Sequence[Series], ranking: Ranking | None, as_json: bool) -> No
     if ranking:
         say(
             console,
-            f"Over {ranking.races} timings, one kernel's speedup over eager spread by {ranking.against_eager:.1%}, "
+            f"In {ranking.races} timings, a kernel's speedup spread by {ranking.against_eager:.1%}, "
             f"and its standing, by which a search ranks, by {ranking.against_leader:.1%}.",
         )
