@@ -9,11 +9,13 @@ from types import SimpleNamespace
 import made_up
 import pytest
 import torch
+from capture_models import capture_module
 
 from autokernel.bench import gpu_kernels, gpu_models
 from autokernel.bench.families import write_family
 from autokernel.bench.gpu import GpuFigures, bench_gpu
 from autokernel.capture.model_file import ModelFile
+from autokernel.capture.regions import cut_regions
 from autokernel.cli.views import bench_gpu as bench_view
 from autokernel.core.errors import SetupError
 from autokernel.core.measurement import Timing
@@ -23,7 +25,7 @@ from autokernel.harness import baselines
 from autokernel.harness.race import summarise
 from autokernel.harness.tf32 import tf32_is_on
 from autokernel.pipeline import assemble
-from autokernel.profiling import gpu_trace
+from autokernel.profiling import gpu_trace, measure
 from autokernel.profiling.cost import Cost, roofline
 from autokernel.profiling.profile import profile_model
 
@@ -65,6 +67,13 @@ def test_a_trace_gives_each_span_what_it_launched_however_late_that_ran():
     assert gpu_trace.activity(spans["first"][0], wall_ms=6).model_dump() == pytest.approx(
         {"launches": 2, "busy_ms": 1.5, "launch_ms": 0.012, "queue_ms": 0.97, "idle_share": 0.75}
     )
+
+
+def test_a_profiler_that_sees_no_gpu_work_leaves_a_note_and_times(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    graphs, _ = capture_module(torch.nn.Linear(4, 4), torch.ones(2, 4))
+    times = measure._on_device(measure.Times(graphs, 1, {}, {}), lambda: None, measure._Statements(graphs))
+    assert times.gpu is None and "CUPTI" in times.notes[0] and times.total_ms(cut_regions(graphs[0])) > 0
 
 
 def test_each_dtype_has_its_own_roofline():

@@ -44,8 +44,9 @@ def _copy_rate(device: torch.device, size: int, copies: int) -> float:
 
 
 def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    left, right, result = torch.randn(3, _PRODUCT_SIZE, _PRODUCT_SIZE, dtype=dtype, device=device)
-    return 2 * _PRODUCT_SIZE**3 / _best_seconds(device, lambda: torch.mm(left, right.T, out=result), 1)
+    size = _PRODUCT_SIZE if torch.cuda.mem_get_info(device)[0] > 2 * _COPY_BYTES else _PRODUCT_SIZE // 4
+    left, right, result = torch.randn(3, size, size, dtype=dtype, device=device)
+    return 2 * size**3 / _best_seconds(device, lambda: torch.mm(left, right.T, out=result), 1)
 
 
 def _best_seconds(device: torch.device, run: Contender, repeats: int) -> float:
