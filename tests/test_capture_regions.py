@@ -176,3 +176,12 @@ def test_an_expanded_buffer_is_stored_dense(tmp_path):
     model.count = torch.randn(4).expand(3, 4)
     (graph,), _ = capture_module(model, x)
     torch.testing.assert_close(run_with_problems(graph, cut_regions(graph), tmp_path), [model(x)])
+
+
+@pytest.mark.parametrize(
+    ("reduce", "blocks"), [(lambda x: x.max(-1).values.sum(-1), 1), (lambda x: x.softmax(-1), 0)]
+)
+def test_a_product_and_a_reduction_of_it_make_a_coarse_region(reduce, blocks):
+    model = Function(lambda _, query, texts: reduce(torch.einsum("qd,ntd->nqt", query, texts)))
+    (graph,), _ = capture_module(model, torch.randn(4, 8), torch.randn(3, 5, 8))
+    assert [len(region.parts) for region in cut_regions(graph) if region.parts] == [2] * blocks

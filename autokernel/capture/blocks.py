@@ -1,4 +1,4 @@
-"""Coarse regions: the fine ones between a fork of the residual stream and its join."""
+"""Coarse regions: the fine ones from a fork of the residual stream to its join, or a product and its sum."""
 
 from collections.abc import Collection, Mapping
 
@@ -6,10 +6,11 @@ import networkx as nx
 from torch.fx import Node
 
 from autokernel.capture.graphs import CapturedGraph
-from autokernel.capture.operators import is_view, readers
-from autokernel.capture.partition import Group, Partition, producer
+from autokernel.capture.operators import is_anchor, is_fusible, is_view, readers, value
+from autokernel.capture.partition import Group, Partition, consumers, producer
 
 _MOST_PARTS = 8
+_LEAST_SHRINKING = 4
 _EXIT: Group = frozenset()
 
 
@@ -26,13 +27,29 @@ def merge_blocks(
     ]
     blocks, free = [], set(eligible)
     # In graph order, so that a block wins over the forks inside it.
-    for branches in forks:
-        block = _up_to_join(dag, post_dominator, branches) if len(branches) > 1 else set()
+    found = [_up_to_join(dag, post_dominator, branches) for branches in forks if len(branches) > 1]
+    found += [{group, after} for group, after in partition.dag.edges if _shrinks(partition, group, after)]
+    for block in found:
         operators = [node for group in block for node in group]
         if 1 < len(block) <= _MOST_PARTS and block <= free and partition.merge(operators):
             free -= block
             blocks.append(sorted(block, key=lambda group: max(map(partition.position.__getitem__, group))))
     return blocks
+
+
+def _shrinks(partition: Partition, group: Group, after: Group) -> bool:
+    """Whether `after` alone reads an anchor's result, and reduces it: joined, they need not store it."""
+    if (
+        not any(map(is_anchor, group))
+        or not all(map(is_fusible, after))
+        or partition.dag.out_degree(group) > 1
+    ):
+        return False
+    stored, kept = (
+        sum(value(node).numel() for node in nodes if not nodes.issuperset(consumers(node)))
+        for nodes in (group, after)
+    )
+    return kept * _LEAST_SHRINKING <= stored
 
 
 def _branches(partition: Partition, node: Node) -> set[Group]:

@@ -12,10 +12,10 @@ def tf32_is_on() -> bool:
 
 @contextlib.contextmanager
 def tf32_matmuls(on: bool) -> Iterator[None]:
-    # The older setter updates both of torch's flags. Inductor refuses to read them when they disagree.
+    # This setter updates all of torch's flags, which it refuses to read when they disagree.
     before = tf32_is_on()
-    torch.backends.cuda.matmul.allow_tf32 = on
+    torch.set_float32_matmul_precision("high" if on else "highest")
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
+        torch.set_float32_matmul_precision("high" if before else "highest")
