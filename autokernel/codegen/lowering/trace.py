@@ -19,6 +19,7 @@ from autokernel.codegen.lowering.builder import RULES, Builder, Operand, require
 from autokernel.core.errors import UnsupportedError
 
 _QUADRATIC = (torch.ops.aten.cumsum, torch.ops.aten.cumprod)  # as torch decomposes them
+_MAX_OPERATIONS = 2000
 
 
 def lower(path: Path, for_gpu: bool) -> Lowered:
@@ -134,6 +135,10 @@ class _Tracer(TorchDispatchMode):
     def _apply_rule(self, name: str, results: list[torch.Tensor], args: Any, kwargs: Any) -> None:
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._operand, (args, kwargs))
         self.builder.require_dtype(results[0].dtype)
+        require(
+            len(self.builder.kernels) < _MAX_OPERATIONS,
+            f"problems of more than {_MAX_OPERATIONS:,} primitive operations, such as a long Python loop",
+        )
         try:
             call = inspect.signature(RULES[name]).bind(self.builder, results[0], *args, **kwargs)
         except TypeError:
