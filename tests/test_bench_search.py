@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 from briefs import PROBLEM
@@ -9,6 +10,7 @@ from typer.testing import CliRunner
 from autokernel.bench.search import measure
 from autokernel.bench.search.contest import ENTRANTS, compare
 from autokernel.bench.search.table import Kind, Table, grid, narrowed, read_tables
+from autokernel.bench.search.timing import own_effects
 from autokernel.cli.main import app
 from autokernel.core.evaluation import Evidence
 from autokernel.core.progress import Progress
@@ -97,7 +99,16 @@ def test_a_table_is_measured_on_real_kernels(tmp_path, monkeypatch):
     monkeypatch.setattr(measure, "profile_model", lambda *_: profile(region))
     measure.measure_model(tmp_path / "a.py", tmp_path, measure.Size(1, 4, 0), Progress())
     (table,) = read_tables(tmp_path)
-    assert len(table.speedups) == measure.PASSES and len(table.points) == 4
+    assert len(table.speedups) == 5 and len(table.points) == 4
     assert all(speedup > 0 for speedups in table.speedups for speedup in speedups)
     assert table.kind(0).evidence.vector_bits >= 128
     assert str(tmp_path) not in table.model_dump_json()
+
+
+def test_drift_and_placement_are_not_held_against_a_kernel():
+    draw, true = random.Random(0), {str(kernel): 1 + kernel / 50 for kernel in range(41)}
+    names = [name for _ in range(15) for name in draw.sample(list(true), len(true))]
+    places = [turn % 7 for turn in range(len(names))]
+    times = [true[name] * (1 + turn % 7 / 20) * (1 + turn // 60 % 2) for turn, name in enumerate(names)]
+    expected = {name: ms / true["20"] for name, ms in true.items()}
+    assert own_effects(names, places, times) == pytest.approx(expected, rel=0.015)

@@ -14,7 +14,7 @@ from autokernel.core.knob import Choices, Knob
 _EFFECT = 0.05  # the spread of one value's effect
 _INTERACTION = 0.03
 _KEPT_PER_CHANGE = 0.6  # of the interaction, between choices that differ in one knob
-_NOISE = 0.015
+_NOISE = 0.02  # as between two copies of one kernel
 _WORST = -0.2  # how much slower a kernel is than that says nothing about where the best is
 _OBSERVATIONS = 200
 
