@@ -5,7 +5,7 @@ import random
 
 import pytest
 from made_up import REJECTED, correct, hotspot, profile
-from search_world import LLM, World, llm_kernel
+from search_world import LLM, ToySpace, World, llm_kernel
 
 from autokernel.agents.tuner import next_setting, tunables_of, with_setting
 from autokernel.core.errors import SetupError
@@ -258,3 +258,11 @@ def test_another_elite_can_be_chosen(tmp_path):
     ):
         with pytest.raises(SetupError, match=str(chosen[0])):
             timed_elites(ledger, chosen)
+
+
+def test_a_huge_generated_kernel_stays_out_of_the_prompts(tmp_path, monkeypatch):
+    monkeypatch.setattr(ToySpace, "source", lambda _, choices: f"# unrolled {choices}\n" * 2000)
+    world = World(tmp_path, llm=LLM, hotspots=[hotspot("a")], candidates=3)
+    world.examine = lambda source, _: world.verdict(5)
+    assert world.run().requests[1].parent == 1
+    assert world.prompts[0].role == "coder" and "unrolled" not in world.prompts[0].user

@@ -6,6 +6,8 @@ from autokernel.pipeline.session import Session
 from autokernel.search.candidate import Candidate
 from autokernel.search.ledger import OpenRequest
 
+_LONGEST_GENERATED = 40_000  # characters. An unrolled loop is a bar for an LLM, and nothing to build on
+
 
 class Briefing:
     def __init__(self, session: Session) -> None:
@@ -26,7 +28,14 @@ class Briefing:
         # The choices of another back end would mean nothing to this one's generator.
         own = [c for c in front.candidates if c.evaluation and c.backend == work.backend]
         attempts = {candidate.number: self._attempt(candidate) for candidate in own}
-        parent = attempts.get(request.parent or 0)
+        usable = {
+            number: attempt
+            for number, attempt in attempts.items()
+            if request.pair == "builtin"
+            or attempt.choices is None
+            or len(attempt.source) <= _LONGEST_GENERATED
+        }
+        parent = usable.get(request.parent or 0)
         if parent and work.advice:
             parent = parent.model_copy(update={"advice": work.advice})
         return Brief(
@@ -35,7 +44,7 @@ class Briefing:
             ceilings=profile.ceilings,
             backend=work.backend,
             parent=parent,
-            inspirations=tuple(attempts[number] for number in request.inspirations if number in attempts),
+            inspirations=tuple(usable[number] for number in request.inspirations if number in usable),
             tried=tuple(attempts.values()),
             siblings=tuple(attempts[c.number] for c in own if parent and c.request.parent == request.parent),
             seed=request.seed,
