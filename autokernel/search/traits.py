@@ -27,7 +27,7 @@ def traits_of(source: str) -> tuple[str, ...]:
     tree = _syntax_tree(source)
     if tree is None:
         return ()
-    nodes, traits = list(ast.walk(tree)), set()
+    nodes, traits = list(ast.walk(tree)), set[str]()
     docstrings = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
     strings = [n.value for n in nodes if isinstance(n, ast.Constant) and id(n) not in docstrings]
     code = "\n".join(_NOT_CODE.sub(" ", text) for text in strings if isinstance(text, str))

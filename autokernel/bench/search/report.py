@@ -83,7 +83,7 @@ def plot(report: Report, file: Path) -> None:
 
     columns = min(_COLUMNS, len(report.regions))
     rows = -(-len(report.regions) // columns)
-    figure = Figure(figsize=(max(7, 3.4 * columns), 2.6 * rows + 0.8), layout="constrained")
+    figure = Figure(figsize=(max(9, 3.4 * columns), 2.6 * rows + 0.8), layout="constrained")
     for position, region in enumerate(report.regions, start=1):
         axes = figure.add_subplot(rows, columns, position, xlabel="Candidates", ylabel="Speedup over eager")
         axes.set_title(region.name, fontsize=9, parse_math=False)

@@ -1,5 +1,6 @@
 """How the search policies compare."""
 
+from autokernel.bench.search.contest import NEAR
 from autokernel.bench.search.report import Report
 from autokernel.cli.console import make_console, say
 from autokernel.cli.views.printing import print_json, print_table
@@ -39,6 +40,9 @@ def show(report: Report, as_json: bool) -> None:
             for o in report.policies
         ),
     )
+    if noisy := sum(region.noise > 1 - NEAR for region in report.regions):
+        say(console, f"In {noisy} of the tables the noise exceeds 3%, so their best kernel is uncertain.")
+        say(console, "Measure those on a quieter machine, or with more --seconds.\n")
     say(console, "Candidates with memory", "bold")
     print_table(
         console,
