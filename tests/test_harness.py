@@ -1,15 +1,24 @@
 """Real candidates in a real worker. Each faulty one is a correct one with a single edit."""
 
+import contextlib
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from autokernel import backends
 from autokernel.backends import machine_code
+from autokernel.bench.families import write_family
+from autokernel.cli.main import app
+from autokernel.codegen.generator import Generator
 from autokernel.core.errors import SetupError
 from autokernel.core.problem import Problem
+from autokernel.harness.candidate import FaultError, Source
 from autokernel.harness.copies import copies_needed
 from autokernel.harness.evaluate import Harness
+from autokernel.harness.protocol import Job
+from autokernel.harness.reference import Reference
+from autokernel.harness.sanitizer import sanitize
 
 FILES = Path(__file__).parent / "harness_files"
 PROBLEM = Problem(folder=FILES, file="reference.py")
@@ -70,7 +79,7 @@ def test_evidence_counts_a_program_s_steps_but_not_its_preparation(harness, tmp_
         ),
         (
             "return out",
-            "self.calls = getattr(self, 'calls', 0) + 1; return out * (self.calls < 40)",
+            "self.calls = getattr(self, 'calls', 0) + 1; return out * (self.calls < 45)",
             "determinism",
             "after many calls",
         ),
@@ -81,6 +90,62 @@ def test_a_fault_is_found_at_its_stage_and_explained(harness, old, new, stage, t
     evaluation = harness.evaluate(PROBLEM, edited(CTYPES, old, new))
     assert (evaluation.stage, evaluation.timing) == (stage, None), evaluation.reason
     assert told in evaluation.reason
+
+
+def test_an_in_place_effect_is_checked_among_the_timed_calls(harness, tmp_path):
+    (tmp_path / "in_place.py").write_text(edited(PROBLEM.path.read_text(), "x.relu() *", "x.relu_() *"))
+    source = edited(CTYPES, "return out", "given.relu_(); return out").replace("x = x.c", "given, x = x, x.c")
+    problem = Problem(folder=tmp_path, file="in_place.py")
+    assert harness.evaluate(problem, source).timing
+    tiring = "self.calls = getattr(self, 'calls', 0) + 1; self.calls < 45 and given.relu_()"
+    (tmp_path / "in_place.py").write_text(edited(problem.path.read_text(), "rand(", "randn("))
+    assert (
+        "after many calls, input[0] after"
+        in harness.evaluate(problem, edited(source, "given.relu_()", tiring)).reason
+    )
+
+
+@pytest.mark.parametrize(
+    ("report", "told"),
+    [
+        ("ERROR SUMMARY: 0 errors", None),
+        ("Invalid __global__ read of size 4 bytes\\n=========     at scale+0x70", "size 4 bytes at scale"),
+    ],
+)
+def test_a_sanitizer_s_finding_is_a_fault(tmp_path, report, told):
+    tool = tmp_path / "compute-sanitizer"
+    tool.write_text(f'#!/bin/sh\nprintf "========= {report}\\n" > "$6"\nshift 6\nexec "$@"\n')
+    tool.chmod(0o755)
+    reference = Reference(PROBLEM)
+    job = Job(PROBLEM.path, "cpu", reference.states, reference.call_plan, False, 0)
+    with pytest.raises(FaultError, match=told) if told else contextlib.nullcontext():
+        assert sanitize(str(tool), Source(CTYPES), job, reference.example.inputs, 180) is None
+
+
+def test_cuda_is_compiled_and_gets_no_verdict_without_a_gpu(tmp_path):
+    try:
+        backends.require("cuda")
+    except SetupError:
+        pytest.skip("needs nvcc")
+    path = write_family(tmp_path, "row_sum")
+    (tmp_path / "candidate.py").write_text(Generator(path, "cuda").source({}))
+    result = CliRunner().invoke(app, ["check", str(path), str(tmp_path / "candidate.py"), "--device", "cpu"])
+    assert result.exit_code == 2 and "compiled for sm_90, and not run" in result.stderr, result.output
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("old", "new", "told"),
+    [
+        ("tl.store(out + at,", "tl.store(out + at + (1 << 40),", "raised"),
+        ("return out", "torch.empty(1 << 44, device=x.device)", "out of memory"),
+        ("scale[lambda", "with torch.cuda.stream(torch.cuda.Stream()): scale[lambda", "differs"),
+    ],
+)
+def test_on_a_gpu_a_fault_costs_one_candidate(harness, old, new, told):
+    assert told in harness.evaluate(PROBLEM, edited(TRITON, old, new)).reason
+    evaluation = harness.evaluate(PROBLEM, TRITON)
+    assert evaluation.timing and evaluation.evidence.resources and evaluation.hardware.device == "cuda"
 
 
 def test_a_hang_is_rejected():

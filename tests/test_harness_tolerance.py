@@ -11,6 +11,7 @@ from autokernel.core.errors import SetupError
 from autokernel.core.graph import TensorSpec
 from autokernel.core.problem import Problem, StoredTensor
 from autokernel.harness.compare import compare, leaves
+from autokernel.harness.degenerate import warnings_about
 from autokernel.harness.precision import Float64Mode
 from autokernel.harness.reference import Reference
 
@@ -111,6 +112,72 @@ def test_another_order_of_operations_passes(tmp_path, body, inputs, candidate):
 )
 def test_an_approximation_fails_on_the_example(tmp_path, body, inputs, candidate):
     assert "the example inputs" in faults(reference(tmp_path, body, inputs), candidate)
+
+
+def quantised(x):
+    scale = (x.float().abs().amax(-1, True).clamp(min=1e-4) / 127).to(x.dtype)
+    return (x.float() / scale).round().clamp(-127, 127).to(torch.int8)
+
+
+def attention_rounded_once(x, weight):
+    q = (x.float() @ weight.float() * 0.3).bfloat16().float()
+    return ((q @ q.flip(0).T).softmax(-1) @ x.float()).bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("body", "inputs", "right", "wrong"),
+    [
+        (
+            "(x[0] / (x[0].abs().amax(-1, True).clamp(min=1e-4) / 127)).round().clamp(-127, 127).char()",
+            "torch.randn(16, 300).bfloat16()",
+            quantised,
+            lambda x: quantised(x).clamp(-126, 120),
+        ),
+        (
+            "x[0].softmax(-1).topk(2)[1]",
+            "torch.randn(16, 8)",
+            lambda x: x.sort(descending=True, stable=True)[1][:, :2],
+            lambda x: x.abs().topk(2)[1],
+        ),
+        ("x[0].round()", "torch.randn(9, 99)", torch.round, lambda x: (x + 0.5).floor()),
+        ("x[0] * x[1]", "torch.randn(9), 1.0", torch.mul, lambda x, _: x),
+        (
+            "(x[0] * x[1]).sum(-1) / x[1].sum(-1).clamp(min=1)",
+            "torch.randn(9, 99), torch.rand(9, 99) > 0.5",
+            lambda x, mask: ((x * mask).sum(-1) / mask.sum(-1)).nan_to_num(),
+            lambda x, mask: (x * mask).sum(-1) / mask.sum(-1),
+        ),
+        (
+            "((q := x[0] @ x[1] * 0.3) @ q.flip(0).T).softmax(-1) @ x[0]",
+            "torch.randn(300, 16).bfloat16(), torch.randn(16, 16).bfloat16() / 4",
+            attention_rounded_once,
+            lambda x, weight: attention_rounded_once(x, weight).index_fill(0, torch.tensor(299), 0),
+        ),
+        (
+            "x[0].transpose(0, 1).view(-1) * 3",
+            "torch.randn(9, 5).T",
+            lambda x: x.T.flatten() * 3,
+            lambda x: x.flatten() * 3,
+        ),
+    ],
+)
+def test_ties_masks_and_arguments_tell_right_from_wrong(tmp_path, body, inputs, right, wrong):
+    solved = reference(tmp_path, body, inputs)
+    assert faults(solved, right) == {} != faults(solved, wrong) and not solved.caveats
+
+
+@pytest.mark.parametrize(
+    ("body", "told"),
+    [
+        ("(x[0] - x[0].amax(-1, True)).relu()", "is a constant"),
+        ("(x[0] - x[0].mean(-1, True)).sum(-1)", "zero but for rounding"),
+        ("x[0].relu()", "equals an input"),
+        ("x[0].softmax(-1)", ""),
+    ],
+)
+def test_a_degenerate_problem_is_pointed_out(tmp_path, body, told):
+    warnings = warnings_about(reference(tmp_path, body, "torch.rand(4, 3000)"))
+    assert len(warnings) == bool(told) and told in "".join(warnings)
 
 
 def test_masked_out_scores_do_not_hide_errors_in_the_others():

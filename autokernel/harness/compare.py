@@ -67,7 +67,15 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
 class Expectation:
     """What `compare` learns from the reference, kept so that many candidates can be held to it."""
 
-    def __init__(self, eager: Any, exact: Any, nudged: Sequence[Any] = (), *, flat: bool = False) -> None:
+    def __init__(
+        self,
+        eager: Any,
+        exact: Any,
+        nudged: Sequence[Any] = (),
+        *,
+        tipped: Sequence[Leaves] = (),
+        flat: bool = False,
+    ) -> None:
         """With `flat`, the outputs are `leaves` already."""
         eager_leaves, exact_leaves, *nudged_leaves = (
             tree if flat else leaves(tree) for tree in (eager, exact, *nudged)
@@ -78,6 +86,7 @@ class Expectation:
                 value = ExpectedTensor(
                     value, exact_leaves.get(name), [each.get(name) for each in nudged_leaves]
                 )
+                value.spare_rows_like([each.get(name) for each in tipped])
             self._leaves[name] = value
 
     @property

@@ -85,15 +85,6 @@ def with_whole_rows(mask: torch.Tensor) -> torch.Tensor:
     return rows.reshape(mask.shape)
 
 
-def looks_like_mask(tensor: torch.Tensor) -> bool:
-    """Zeros and ones, or zeros and a huge negative number."""
-    if not tensor.is_floating_point() or tensor.numel() == 0:
-        return False
-    low, high = tensor.aminmax()
-    two_valued = bool(((tensor == low) | (tensor == high)).all())
-    return two_valued and bool((low == 0 and high == 1) or (low < -9000 and high == 0))
-
-
 def signed(shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
     return torch.randn(shape, generator=random)
 

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves, tree_map
 
+from autokernel.capture.domains import looks_like_mask
 from autokernel.capture.model_file import ModelFile, user_code
 from autokernel.core.problem import Problem, StoredTensor
 from autokernel.harness import draws
@@ -89,9 +90,8 @@ class Examples:
                 return value
             offsets = torch.rand(value.shape, generator=random).to(value.device, torch.float64)
             offsets = offsets.mul_(2).sub_(1).mul_(-step if number % 2 else step)
-            return (
-                offsets.mul_(value.where(value != 0, 1e-30) if off_zero else value).nan_to_num_().add_(value)
-            )
+            offsets *= value.where(value != 0, 1e-30) if off_zero else value
+            return draws.with_strides(offsets.nan_to_num_().add_(value), value.stride())
 
         return tree_map(nudge, inputs, self._inputs)
 
@@ -113,7 +113,9 @@ def _is_boolean(example: Any) -> bool:
 
 def _unlabelled(tensor: torch.Tensor) -> Example:
     tensor = tensor.detach().cpu()
-    return Example(tensor, is_mask=draws.looks_like_mask(tensor))
+    comparable = tensor.numel() > 0 and not tensor.is_complex()
+    # Scores with a few masked places are still scores.
+    return Example(tensor, is_mask=comparable and looks_like_mask(tensor) and len(tensor.unique()) <= 2)
 
 
 def _within_axes(

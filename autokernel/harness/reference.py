@@ -17,28 +17,18 @@ from autokernel.core.problem import Problem
 from autokernel.harness.calls import CallPlan, call, written_tensors
 from autokernel.harness.cases import EXAMPLE, FRESH, NEW_WEIGHTS, Case, plan
 from autokernel.harness.compare import Expectation, Leaves, same_bits
+from autokernel.harness.conditioning import Conditioning
+from autokernel.harness.draws import with_strides
 from autokernel.harness.examples import Examples
 from autokernel.harness.memory import moved, shares_memory, tensors_in
 from autokernel.harness.precision import (
-    STEPS,
-    UNORDERED_TIES,
     Float64Mode,
-    ShakenMode,
     tf32_operators,
     widened,
 )
 from autokernel.harness.timekeeper import Leader
-from autokernel.harness.work import Ledger, names
+from autokernel.harness.work import Ledger
 
-# One nudged run is evidence enough where an output has many rows.
-_LARGE_OUTPUT_ELEMENTS = 1 << 17
-_NUDGE_ROUNDINGS = 8
-# These select and compare without rounding, so a problem made of them has one answer even at a tie.
-_UNROUNDED = {
-    *("argmax", "argmin", "max", "min", "amax", "amin", "maximum", "minimum", "cummax", "cummin", "clamp"),
-    *("gt", "ge", "lt", "le", "eq", "ne", "where", "masked_fill", "abs", "neg", "sign", "relu", "threshold"),
-    *("round", "floor", "ceil", "trunc", "max_pool2d_with_indices", "clone", "_to_copy", "any", "all"),
-}
 _KINKS = {"zeros", "constant"}  # where gradients are a matter of convention
 
 
@@ -88,8 +78,11 @@ class Reference:
         self.operations = ledger.operations
         parameters = [name for name, weight in self._model.named_parameters() if weight.requires_grad]
         self.call_plan = CallPlan(effects, tuple(parameters) if backward else None)
-        in_fp32 = any(x.dtype == torch.float32 for x in tensors_in([inputs, self.states[False]]))
-        self.tf32 = sorted(tf32_operators(self.device) & set(names(self.operations))) if in_fp32 else []
+        dtypes = {x.dtype for x in tensors_in([inputs, self.states[False]]) if x.is_floating_point()}
+        rounding = max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
+        operators = [name for name, _, _ in self.operations]
+        self._conditioning = Conditioning(self._examples, self._run_exactly, operators, rounding)
+        self.tf32 = sorted(tf32_operators(self.device) & set(operators)) if torch.float32 in dtypes else []
         self.caveats = [
             f"The baseline may use TF32 in {name}, so the candidate may too." for name in self.tf32
         ]
@@ -178,37 +171,19 @@ class Reference:
         eager = self._run(self._model, given)
         seconds = time.perf_counter() - start
         outputs = tensors_in(eager)
-        exact = self._run_exactly(inputs) if self._has_fp64 else eager
-        nudged = self._nudged_answers(inputs, outputs) if self._has_fp64 else []
+        exact, nudged, tipped = eager, [], []
+        if self._has_fp64:
+            exact, unused = self._run_exactly(inputs), moved(inputs, self.device)
+            nudged, tipped = self._conditioning.nudged(unused, outputs), self._conditioning.tipped(unused)
+            nudged += [self._run_exactly(inputs, Float64Mode(self.tf32))] if self.tf32 else []
         return Trial(
             title,
             inputs,
-            Expectation(eager, exact, nudged, flat=True),
+            Expectation(eager, exact, nudged, tipped=tipped, flat=True),
             seconds,
             returns_views=shares_memory(outputs, tensors_in([given, self._model.state_dict()])),
             has_nan=any(output.isnan().any() for output in tensors_in(exact)),
         )
-
-    def _nudged_answers(self, inputs: list[Any], outputs: list[torch.Tensor]) -> list[Leaves]:
-        """Exact answers to slightly different questions. They show what rounding can do to this one."""
-        operators = set(names(self.operations))
-        if operators <= _UNROUNDED:
-            return []
-        stepped = bool(operators & STEPS) or not all(output.is_floating_point() for output in outputs)
-        large = sum(output.numel() for output in outputs) > _LARGE_OUTPUT_ELEMENTS
-        count = (4 if large else 8) if stepped else (1 if large else 4)
-        given, off_zero = moved(inputs, self.device), bool(operators & UNORDERED_TIES)
-        floats = [each for each in tensors_in([inputs, self.states[False]]) if each.is_floating_point()]
-        rounding = max((torch.finfo(each.dtype).eps for each in floats), default=0.0)
-        # Half precision computes in fp32, but what it rounds on the way can tip a step.
-        step = max(_NUDGE_ROUNDINGS * min(rounding, torch.finfo(torch.float32).eps), 2 * rounding * stepped)
-        answers = []
-        for number in range(count):
-            nudged = self._examples.nudged(given, number, step, off_zero=off_zero)
-            # Among many elements, eager's own error shows what rounding on the way does.
-            shaken = (stepped or not large) and rounding > torch.finfo(torch.float64).eps
-            answers.append(self._run_exactly(nudged, ShakenMode(number, step) if shaken else None))
-        return [*answers, self._run_exactly(inputs, Float64Mode(self.tf32))] if self.tf32 else answers
 
     def _run(self, model: torch.nn.Module, inputs: list[Any], doing: str = "calling the model") -> Leaves:
         with (
@@ -219,7 +194,7 @@ class Reference:
             return call(model, inputs, self.call_plan)
 
     def _run_exactly(self, inputs: list[Any], mode: Float64Mode | None = None) -> Leaves:
-        inputs = tree_map(widened, moved(inputs, self.device))
+        inputs = tree_map(_widened, moved(inputs, self.device))
         with mode or Float64Mode():
             return self._run(self._exact_model, inputs, "running Model in float64")
 
@@ -232,6 +207,16 @@ class Reference:
 
 def _differ_in_layout_only(first: Case, second: Case) -> bool:
     return None not in (first.layout_shift, second.layout_shift) and first.sizes == second.sizes
+
+
+def _widened(value: Any) -> Any:
+    """With its strides, which a reference may rely on for a view."""
+    wide = widened(value)
+    return (
+        with_strides(wide, value.stride())
+        if torch.is_tensor(value) and wide.stride() != value.stride()
+        else wide
+    )
 
 
 def _dense(value: Any) -> Any:

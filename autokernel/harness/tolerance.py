@@ -13,6 +13,7 @@ _GROSS_ERROR = 1 / 64
 _SENTINEL = 1e9
 # Where eager's result is this many times the exact one, the terms cancel and both are mere residue.
 _CANCELLATION = 100
+_TIPPED = 0.5
 _PIECE_ELEMENTS = {"cpu": 1 << 18}
 _GPU_PIECE_ELEMENTS = 1 << 24
 
@@ -30,21 +31,26 @@ class ExpectedTensor:
         alike = [_rows(each) for each in (exact, *nudged) if getattr(each, "shape", None) == self.shape]
         exact, *nudged = alike or [eager]
         self._eager: torch.Tensor | None = None  # kept where it is an answer of its own
-        self.typical = 0.0
+        self.typical, self._spare_rows = 0.0, 0
         self._wide = torch.float64 if self.dtype.itemsize == 8 else torch.float32
         if eager.is_floating_point() and eager.numel():
             # The best answer that the output's dtype can hold.
             self.exact = exact.to(self.dtype).to("cpu", copy=True)
             self._learn_tolerance(eager, nudged)
         else:
-            self.exact, self._eager = exact.to("cpu", copy=True), eager.to("cpu", copy=True)
-            self._tied = torch.zeros_like(self._eager, dtype=torch.bool)
-            for each in nudged:
-                self._tied |= each.cpu() != self.exact
+            self.exact = exact.to("cpu", copy=True)
+            self._bounds = _integer_bounds(self.exact, eager.cpu(), [each.cpu() for each in nudged])
 
     @property
     def nbytes(self) -> int:
-        return self.exact.nbytes + (0 if self._eager is None else self._eager.nbytes)
+        return self.exact.nbytes * ((1 + (self._eager is not None)) if self.dtype.is_floating_point else 3)
+
+    def spare_rows_like(self, tipped: Sequence[Any]) -> None:
+        """As many rows may be off, by a finite amount, as change altogether in one of these answers."""
+        for each in tipped:
+            if self.dtype.is_floating_point and self.exact.numel() and each.shape == self.shape:
+                count = int((self._row_errors(_rows(each)) > _TIPPED).count_nonzero())
+                self._spare_rows = max(self._spare_rows, count)
 
     def mismatch(self, actual: Any, device: str | None = None, *, skip_nan: bool = False) -> str | None:
         """`device` is where `actual` was before it was copied. `skip_nan` passes unwritten elements."""
@@ -58,7 +64,8 @@ class ExpectedTensor:
         if actual.numel() == 0:
             return None
         actual = _rows(actual)
-        if not any(self._excess(actual, rows, skip_nan).max() > 1 for rows in self._pieces()):
+        worst = torch.cat([self._excess(actual, rows, skip_nan).amax(1) for rows in self._pieces()])
+        if int((worst > 1).count_nonzero()) <= self._spare_rows and worst.isfinite().all():
             return None
         return self._describe(actual, skip_nan)
 
@@ -121,11 +128,8 @@ class ExpectedTensor:
     def _excess(self, actual: torch.Tensor, rows: slice, skip_nan: bool) -> torch.Tensor:
         """Each element's error in tolerances: above 1 it is wrong."""
         if not actual.is_floating_point():
-            assert self._eager is not None
-            piece, exact, eager = (each[rows].cpu().long() for each in (actual, self.exact, self._eager))
-            return 2.0 * (
-                ((piece < exact.minimum(eager)) | (piece > exact.maximum(eager))) & ~self._tied[rows]
-            )
+            piece, (low, high) = actual[rows].cpu(), self._bounds
+            return 2.0 * ((piece < low[rows]) | (piece > high[rows]))
         errors = self._errors(actual, self.exact, rows)
         if self._eager is not None:
             errors = errors.minimum(self._errors(actual, self._eager, rows))
@@ -161,6 +165,24 @@ class ExpectedTensor:
             allowed = self._tolerance[row].item() * (abs(wanted) + self.typical)
             return f"{text} (off by {abs(got - wanted):.2g}; rounding explains {allowed:.2g})"
         return text
+
+
+def _integer_bounds(
+    exact: torch.Tensor, eager: torch.Tensor, nudged: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """At a tie, a quantised value may be next to those that were seen, and an index may be any."""
+    if exact.dtype != eager.dtype or not exact.numel():
+        return eager.clone(), eager.clone()
+    low, high = exact.minimum(eager), exact.maximum(eager)
+    tied = torch.zeros_like(exact, dtype=torch.bool)
+    for each in nudged:
+        low, high, tied = low.minimum(each), high.maximum(each), tied | (each != exact)
+    if exact.dtype == torch.bool:
+        return low, high
+    limits = torch.iinfo(exact.dtype)
+    if exact.dtype == torch.int8:
+        return low - (tied & (low > limits.min)).char(), high + (tied & (high < limits.max)).char()
+    return low.masked_fill(tied, min(0, int(low.min()))), high.masked_fill(tied, limits.max)
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
