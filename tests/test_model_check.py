@@ -130,6 +130,13 @@ def test_a_wrong_choice_of_token_is_no_tie(tmp_path):
     assert "result differs" in check.fault(lambda ids: model(ids).flip(1))
 
 
+@pytest.mark.parametrize("layers", ["self.net.head(x)", "self.net.head(self.net.head(x))"])
+def test_a_classifier_is_no_generation(tmp_path, layers):
+    forward = f"x = self.net.embed(ids).sum(1)\n        return {layers}.argmax(-1)\n        for _"
+    model, check = load(tmp_path, LOOP.replace("for _", forward))
+    assert check.fault(model) is None and not check.notes
+
+
 def test_generate_with_beams_and_a_cache_is_checked_at_a_late_step(tmp_path):
     model, check = load(tmp_path, HUGGING_FACE)
     assert check.fault(model) is None and check.notes == ["teacher-forced logits agree at all 12 steps"]

@@ -19,8 +19,11 @@ class Step(NamedTuple):
 
 
 def tokens_in(result: Any) -> dict[str, torch.Tensor]:
-    integers = (torch.int32, torch.int64)
-    return {name: x for name, x in leaves(result).items() if torch.is_tensor(x) and x.dtype in integers}
+    return {name: leaf for name, leaf in leaves(result).items() if _is_tokens(leaf)}
+
+
+def _is_tokens(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in (torch.int32, torch.int64)
 
 
 def _next_logits(output: Any) -> torch.Tensor | None:
@@ -29,29 +32,45 @@ def _next_logits(output: Any) -> torch.Tensor | None:
     logits = first.get("logits") if isinstance(first, dict) else getattr(first, "logits", first)
     if not (isinstance(logits, torch.Tensor) and logits.is_floating_point() and logits.numel() > 1):
         return None
-    return logits[:, -1] if logits.dim() == 3 else logits
+    return logits[:, -1] if logits.dim() == 3 else logits if logits.dim() < 3 else None
+
+
+class Finished(NamedTuple):
+    """One call of a submodule."""
+
+    name: str
+    took_tokens: bool
+    logits_shape: torch.Size | None
 
 
 @contextlib.contextmanager
-def finished_modules(model: torch.nn.Module) -> Iterator[list[tuple[str, torch.Size]]]:
-    """The submodules that return what could be logits, and their shape, in the order in which they return."""
+def finished_modules(model: torch.nn.Module) -> Iterator[list[Finished]]:
+    """The calls of submodules, in the order in which they return."""
     names = {id(module): name for name, module in model.named_modules() if name}
-    finished: list[tuple[str, torch.Size]] = []
+    finished: list[Finished] = []
 
-    def note(module: torch.nn.Module, _: Any, output: Any) -> None:
-        if id(module) in names and (logits := _next_logits(output)) is not None:
-            finished.append((names[id(module)], logits.shape))
+    def note(module: torch.nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if id(module) in names:
+            logits, took_tokens = _next_logits(output), any(map(_is_tokens, inputs))
+            finished.append(
+                Finished(names[id(module)], took_tokens, None if logits is None else logits.shape)
+            )
 
     with register_module_forward_hook(note):
         yield finished
 
 
-def step_module(finished: list[tuple[str, torch.Size]], result: Any) -> str | None:
-    """The one that ends each step of a generation: the last to return of those that are called repeatedly."""
-    calls = Counter(name for name, _ in finished)
-    step = next((name for name, _ in reversed(finished) if calls[name] > 1), None)
-    shapes = {shape for name, shape in finished if name == step}
-    return step if len(shapes) == 1 and tokens_in(result) else None
+def step_module(finished: list[Finished], result: Any, calls: int) -> str | None:
+    """The one that ends each step of a generation: the last to return of those that are called repeatedly.
+
+    `finished` covers `calls` calls of the model. A layer that is merely reused is not fed tokens as often.
+    """
+    scored = [each for each in finished if each.logits_shape is not None]
+    counts = Counter(each.name for each in scored)
+    step = next((each.name for each in reversed(scored) if counts[each.name] > calls), None)
+    shapes = {each.logits_shape for each in scored if each.name == step}
+    fed = max(Counter(each.name for each in finished if each.took_tokens).values(), default=0)
+    return step if step and len(shapes) == 1 and fed >= counts[step] and tokens_in(result) else None
 
 
 @contextlib.contextmanager

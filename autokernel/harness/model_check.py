@@ -86,7 +86,7 @@ class ModelCheck:
         with generation.finished_modules(twin) as finished:
             eager = list(self._runs(twin))
         del twin
-        self._step = generation.step_module(finished, eager[0].outcome.result)
+        self._step = generation.step_module(finished, eager[0].outcome.result, len(eager))
         if self._step:
             self._original = twin_of(model, file, shares_weights=True)
         self._answers = self._generated_answers() if self._step else self._answers_beside(eager, model)
