@@ -3,11 +3,10 @@
 import contextlib
 import random
 import re
-import shutil
 
 import pytest
 import torch
-from cuda_emulator import emulated
+from cuda_emulator import emulated, needs_nvcc
 from generator_cases import CASES, write_problem
 from test_generator import load_candidate
 
@@ -23,7 +22,7 @@ from autokernel.runtime import CudaLaunch, cuda_build
 from autokernel.runtime.cuda_driver import CudaError
 from autokernel.runtime.gpu_steps import CudaStep
 
-pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
+pytestmark = needs_nvcc
 _ON_TENSOR_CORES = [name for name in FAMILIES if re.search("matmul|mlp|patch|attention", name)]
 _ON_TENSOR_CORES.remove("decode_matmul")
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from cuda_emulator import needs_nvcc
 from test_cuda_generator import tf32_allowed
 from test_generator import load_candidate
 
@@ -11,7 +12,7 @@ from autokernel.core.problem import Problem
 from autokernel.harness.evaluate import Harness
 from autokernel.runtime.gpu_steps import architecture_of
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, needs_nvcc]
 
 
 def generated(path):

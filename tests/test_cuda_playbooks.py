@@ -1,10 +1,9 @@
 import re
-import shutil
 from typing import get_args
 
 import pytest
 import torch
-from cuda_emulator import emulated
+from cuda_emulator import emulated, needs_nvcc
 from cuda_snippets import HOPPER_ONLY, PORTABLE, assert_snippet_is_right
 from generator_cases import write_problem
 from test_cuda_generator import assert_passes
@@ -13,7 +12,7 @@ from autokernel import playbooks
 from autokernel.playbooks.entry import Tier
 from autokernel.runtime.cuda_build import build_cuda
 
-pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
+pytestmark = needs_nvcc
 ENTRIES = playbooks.entries("cuda")
 EVERY_SNIPPET = "\n".join(snippet for entry in ENTRIES for snippet in entry.snippets("cuda"))
 

@@ -3,21 +3,20 @@
 import ctypes
 import functools
 import os
-import shutil
 import subprocess
 
 import pytest
 import torch
-from cuda_emulator import STREAM, driver, emulated
+from cuda_emulator import STREAM, driver, emulated, needs_nvcc
 
 from autokernel.backends import cuda
 from autokernel.core.errors import SetupError
-from autokernel.runtime import Buffer, CudaLaunch, Program, cuda_build
+from autokernel.runtime import Buffer, CudaLaunch, Program, cuda_build, gpu_steps
 from autokernel.runtime.build import BuildError
 from autokernel.runtime.cuda_driver import CudaError
 from autokernel.runtime.executable import Executable
 
-pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
+pytestmark = needs_nvcc
 
 SOURCE = """
 #include "ak/cuda/pack.cuh"
@@ -72,6 +71,15 @@ def test_what_the_driver_refuses_is_raised(changes, message):
     with emulated(), pytest.raises(CudaError, match=message):
         turn(**changes)
     assert driver().contexts_pushed() == 0
+
+
+def test_a_watcher_counts_launches_and_gets_the_compilers_report():
+    launches = []
+    with emulated(), cuda.watch(lambda: launches.append(1)) as found:
+        turn(), turn(), turn(grid=(0,))
+        gpu_steps.build_cuda = cuda_build.build_cuda  # for the report, until the emulator's patch ends
+    assert len(launches) == 2
+    assert [(kernel.name, kernel.target, kernel.load_bits) for kernel in found] == [("turn", "sm_90", 32)]
 
 
 def test_the_emulator_shows_a_missing_barrier():

@@ -10,6 +10,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
+
 from autokernel.runtime import build, cuda_build, cuda_driver, gpu_steps, memory
 
 HERE = Path(__file__).parent
@@ -17,6 +19,16 @@ STREAM = 0x7F00_1234_5678  # wider than a C int
 _KERNEL = re.compile(r"__global__ void\s+(?:__launch_bounds__\((\d+)[^)]*\)\s*)?(\w+)\(")
 _FLAGS = ("-std=c++20", "-Og", "-fPIC", "-shared", "-w", "-fno-strict-aliasing", "-ffp-contract=off")
 _folder = tempfile.TemporaryDirectory(prefix="cuda-emulator-")
+
+
+def _has_nvcc():
+    try:
+        return bool(cuda_build.find_nvcc())
+    except build.BuildError:
+        return False
+
+
+needs_nvcc = pytest.mark.skipif(not _has_nvcc(), reason="needs the CUDA toolkit")
 
 
 @functools.cache

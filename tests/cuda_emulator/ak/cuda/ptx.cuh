@@ -21,11 +21,20 @@ static const machine::Dim &threadIdx = machine::place.thread, &blockIdx = machin
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 
-struct half {
-  _Float16 value;
+struct half {  // not every compiler has _Float16
+  unsigned short bits;
   half() = default;
-  half(float wide) : value(wide) {}
-  operator float() const { return value; }
+  half(float wide) {
+    const float size = fabsf(wide);
+    const int power = size < 0x1p-14f ? -14 : ilogbf(size);
+    bits = wide != wide ? 0x7FFF : size >= 65520 ? 0x7C00 : (power + 14) * 1024 + lrintf(ldexpf(size, 10 - power));
+    bits |= signbit(wide) << 15;
+  }
+  operator float() const {
+    const unsigned rest = bits & 0x7FFF;
+    const float size = rest < 0x7C00 ? __builtin_bit_cast(float, rest << 13) * 0x1p112f : rest > 0x7C00 ? NAN : INFINITY;
+    return bits >> 15 ? -size : size;
+  }
 };
 
 struct __nv_bfloat16 {
