@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from autokernel import playbooks
 from autokernel.core.errors import SetupError
+from autokernel.core.evaluation import Backend
 from autokernel.harness.compare import compare
 from autokernel.playbooks.entry import Tier
 from autokernel.playbooks.operators import operators_in
@@ -102,7 +103,7 @@ def test_pow2_keeps_infinities_and_nan(lanes):
     torch.testing.assert_close(actual, x.double().exp2().float(), rtol=3e-7, atol=3e-38, equal_nan=True)
 
 
-@pytest.mark.parametrize("backend", ["cpp", "triton"])
+@pytest.mark.parametrize("backend", get_args(Backend))
 def test_every_back_end_has_six_tiers(backend):
     assert {entry.tier for entry in playbooks.entries(backend)} == set(get_args(Tier))
 
