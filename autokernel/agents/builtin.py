@@ -8,6 +8,7 @@ from autokernel.agents.diagnosis import name_bottleneck, name_fault
 from autokernel.agents.mutation import Steering, proposals
 from autokernel.agents.roles import Attempt, Brief, Draft
 from autokernel.core.dialogue import Advice
+from autokernel.core.errors import UnsupportedError
 from autokernel.core.evaluation import Backend
 from autokernel.core.knob import Choices, Knob
 from autokernel.core.record import digest
@@ -24,8 +25,11 @@ class KernelSpace(Protocol):
 
 
 def _generator_for(brief: Brief) -> KernelSpace:
-    from autokernel.codegen.generator import Generator  # imports torch
+    from autokernel.capture.model_file import ModelFile  # imports torch
+    from autokernel.codegen.generator import Generator
 
+    if brief.hotspot.substitution and ModelFile(brief.hotspot.problem.path).dynamic_dims:
+        raise UnsupportedError("the generator writes for fixed shapes, and this problem has DYNAMIC_DIMS")
     return Generator(brief.hotspot.problem.path, brief.backend, brief.target)
 
 
