@@ -12,6 +12,8 @@ import pytest
 from loopback_cluster import PATIENCE_S, add_node, cluster, evaluating, remove_node
 
 from autokernel.core.events import Evaluated, Generated, Profiled
+from autokernel.patch.diff import make_patch
+from autokernel.pipeline.session import read_session
 from autokernel.store.folder import SessionFolder
 from autokernel.store.log import Log
 
@@ -128,8 +130,11 @@ def test_a_session_outlives_a_node_and_its_driver(driver, tmp_path):
 
     # The same hardware without Ray keeps the result.
     assert "has finished" in finish(driver("resume", "session", OMP_NUM_THREADS="1"))[1]
-    won = status["result"]["interval"][0] > 1  # a busy machine may hide the gain
+    won = status["result"]["interval"][0] > 1
     finish(driver("export", "session", "--patch", "fast.patch"), 0 if won else 1)
-    if won:
-        subprocess.run(["git", "apply", "fast.patch"], cwd=tmp_path / "real", check=True)
-        assert json.loads(finish(driver("verify", "model.py", "--json", OMP_NUM_THREADS="1"))[0])["accepted"]
+    if not won:  # the race's figures depend on the machine, and its files do not
+        with read_session(tmp_path / "real/session") as session:
+            patch = make_patch(tmp_path / "real/model.py", session.load_files(session.result.files))
+        (tmp_path / "real/fast.patch").write_bytes(patch)
+    subprocess.run(["git", "apply", "fast.patch"], cwd=tmp_path / "real", check=True)
+    assert json.loads(finish(driver("verify", "model.py", "--json", OMP_NUM_THREADS="1"))[0])["accepted"]

@@ -16,7 +16,7 @@ from autokernel.core.errors import SetupError
 from autokernel.core.evaluation import Evaluation, Evidence
 from autokernel.sandbox.codec import CodecError, decode
 from autokernel.sandbox.command import run_contained
-from autokernel.sandbox.folder import build_cache, lock_folder
+from autokernel.sandbox.folder import build_cache, inductor_cache, lock_folder
 from autokernel.sandbox.keeper import PROCESS_LIMIT
 from autokernel.sandbox.level import VARIABLE, Containment, containment
 from autokernel.sandbox.worker import Worker, WorkerDiedError, WorkerError
@@ -182,23 +182,29 @@ def test_there_is_no_network(level, tmp_path):
 
 
 @walled
-@pytest.mark.parametrize("overlays", [True, False])
-def test_writes_stay_inside_and_caches_cannot_be_poisoned(level, tmp_path, monkeypatch, overlays):
-    if not overlays:
-        monkeypatch.setattr("autokernel.sandbox.worker.has_overlays", lambda: False)
+def test_writes_stay_inside_and_caches_cannot_be_poisoned(level, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    library, compiled = build_cache(tmp_path) / "a.so", tmp_path / "inductor" / "graph"
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    library, compiled = build_cache(tmp_path) / "a.so", inductor_cache() / "graph"
     for file in (library, compiled):
         file.parent.mkdir(parents=True)
         file.write_text("trusted")
-    with guest(borrowed={"TORCHINDUCTOR_CACHE_DIR": compiled.parent}) as worker:
+    with guest() as worker:
         linked = build_cache(worker.folder) / "a.so"
-        assert ask(worker, "read", linked) == ask(worker, "read", compiled) == "trusted"
-        for path in (linked, library.with_name("b.so"), tmp_path / "new"):
+        assert ask(worker, "read", linked) == "trusted"
+        for path in (linked, compiled, library.with_name("b.so"), tmp_path / "new"):
             with pytest.raises(WorkerError, match="Read-only"):
                 ask(worker, "write", path)
-        for path in (linked.with_name("b.so"), compiled, lock_folder() / "test.lock"):
+        for path in (linked.with_name("b.so"), lock_folder() / "test.lock"):
             ask(worker, "write", path)
+    with guest(keeps_caches=True) as first, guest(keeps_caches=True) as second:
+        for path in (compiled, build_cache(first.folder) / "a.so"):
+            ask(first, "write", path)
+        assert (
+            ask(second, "read", compiled)
+            == ask(second, "read", build_cache(second.folder) / "a.so")
+            != "trusted"
+        )
     assert library.read_text() == compiled.read_text() == "trusted"
 
 

@@ -1,6 +1,7 @@
 """Checks and races whole models, each in a process of its own. Imports no torch."""
 
 import json
+import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +21,11 @@ _MODEL_TRIALS = "autokernel.harness.model_trials:ModelTrials"
 _STEP_LIMIT_S = 900
 _BASELINE_LIMIT_S = 1200
 _ANSWER_S = 60
+_WALLS_SIGNS = "read-only|network|connect|name resolution|offline"
+_WALLS_HINT = (
+    "\nBeside candidates, a model has no network and cannot write. Let it read local files only, or set "
+    "AUTOKERNEL_CONTAINMENT=process."
+)
 
 
 def judge_kernels(
@@ -72,7 +78,7 @@ class _Contest:
         self.skipped: dict[str, str] = {}
         self._path, self._device, self._dtype = path, device, dtype
         self._compiled: list[str] = []
-        self._worker = _start(_PATCHED_MODEL)
+        self._worker = _start(_PATCHED_MODEL, path)
 
     def start(self) -> str | None:
         _load(self._worker, "load", self._path, self._device, self._dtype)
@@ -93,7 +99,7 @@ class _Contest:
 
     def _restart(self) -> None:
         self._worker.close()
-        self._worker = _start(_PATCHED_MODEL)
+        self._worker = _start(_PATCHED_MODEL, self._path)
         if fault := self.start():
             raise WorkerError(fault)
         compiled, self._compiled = self._compiled, []
@@ -138,7 +144,7 @@ class Trials:
 
     def _ready(self) -> Worker:
         if self._worker is None or not self._worker.alive:
-            self._worker = _start(_MODEL_TRIALS)
+            self._worker = _start(_MODEL_TRIALS, self._model_path)
             _load(
                 self._worker,
                 "load",
@@ -165,10 +171,10 @@ class Trials:
         self._variants.cleanup()
 
 
-def _start(target: str) -> Worker:
+def _start(target: str, model_path: Path) -> Worker:
     switches = {"AUTOKERNEL_DISABLE": "0", "AUTOKERNEL_STRICT": "0"}
-    # No bytecode: it would land in the user's folders.
-    return Worker(target, env={**environment_without_secrets(), **switches, "PYTHONDONTWRITEBYTECODE": "1"})
+    environment = {**environment_without_secrets(), **switches}
+    return Worker(target, env=environment, contained=True, keeps_caches=True, projects=[model_path.parent])
 
 
 def _is_sound(worker: Worker) -> bool:
@@ -184,7 +190,8 @@ def _load(worker: Worker, method: str, path: Path, *args: object) -> Any:
     try:
         return worker.call(method, path, *args, timeout_s=_STEP_LIMIT_S)
     except WorkerError as error:
-        raise SetupError(f"Loading and running {path.name} failed: {_cause(error)}") from error
+        hint = _WALLS_HINT if re.search(_WALLS_SIGNS, str(error), re.IGNORECASE) else ""
+        raise SetupError(f"Loading and running {path.name} failed: {_cause(error)}{hint}") from error
 
 
 def _cause(error: Exception) -> str:

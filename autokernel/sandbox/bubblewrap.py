@@ -116,7 +116,7 @@ def _gpu_answers() -> bool:
 if __name__ == "__main__":
     try:
         has_gpu = _gpu_answers()  # this also creates the device files
-        walls, inside = build(sys.argv[1:])
+        walls, inside = build(())
         enter(inside)
         if has_gpu and not _gpu_answers():
             raise OSError("CUDA does not start inside it")

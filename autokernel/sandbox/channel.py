@@ -26,7 +26,7 @@ class Channel:
         structure, blocks = encode(message)
         blocks = [block if isinstance(block, bytes) else block.cpu() for block in blocks]
         table = b"".join(_BLOCK.pack(len(block), not isinstance(block, bytes)) for block in blocks)
-        for part in (_HEAD.pack(len(structure), len(blocks)) + table + structure, *map(_memory, blocks)):
+        for part in map(_memory, (_HEAD.pack(len(structure), len(blocks)) + table + structure, *blocks)):
             if len(part):
                 self._set_timeout()
                 self.socket.sendall(part)

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -28,9 +29,28 @@ def user_build_cache(environment: Mapping[str, str] = os.environ) -> Path:
 
 
 def inductor_cache() -> Path:
-    """Where torch.compile caches for this user, found without importing torch."""
-    default = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
-    return Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default).absolute()
+    """Torch's default place, found without importing it. Precompiled headers go there whatever is set."""
+    try:
+        user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
+    except (KeyError, OSError):
+        user = f"uid_{os.getuid()}"
+    return Path(tempfile.gettempdir()).resolve() / f"torchinductor_{user}"
+
+
+def keep_caches(folder: Path, environment: Mapping[str, str]) -> dict[Path, Path]:
+    """Where a furnished worker's compilers write, and the lasting folder to mount at each of those places.
+
+    Only contained workers read the lasting folders, so what a candidate leaves there never runs outside.
+    """
+    inductor, built = inductor_cache(), user_build_cache(environment)
+    (folder / "tmp" / inductor.name).symlink_to(inductor)
+    mounts = {
+        inductor: inductor.with_name(f"{inductor.name}-contained"),
+        build_cache(folder): built.with_name(f"{built.name}-contained"),
+    }
+    for path in (inductor, *mounts.values()):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return mounts
 
 
 def furnish(folder: Path, environment: Mapping[str, str]) -> dict[str, str]:

@@ -43,16 +43,11 @@ def announce_containment(progress: Progress) -> None:
         progress.note(f"Warning: {warning}. See autokernel doctor.")
 
 
-def has_overlays() -> bool:
-    """They need bubblewrap 0.11 and Linux 5.11."""
-    return not _obstacle("--overlay-src", "/etc", "--tmp-overlay", "/etc")
-
-
 @functools.cache
-def _obstacle(*options: str) -> str:
+def _obstacle() -> str:
     """Asked once, so that nothing a candidate does can lower the level for the next."""
     trial = subprocess.run(
-        [sys.executable, "-I", "-S", bubblewrap.__file__, *options],
+        [sys.executable, "-I", "-S", bubblewrap.__file__],
         env=environment_without_secrets(),
         capture_output=True,
         text=True,

@@ -53,7 +53,7 @@ def _start(environment: Mapping[str, str]) -> tuple[subprocess.Popen[bytes], soc
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "autokernel.sandbox.warm"],
-            stdin=theirs,
+            stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             env=environment,

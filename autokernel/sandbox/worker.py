@@ -17,10 +17,10 @@ import psutil
 from autokernel.core.errors import SetupError
 from autokernel.sandbox.channel import Channel
 from autokernel.sandbox.codec import CodecError
-from autokernel.sandbox.folder import furnish, lock_folder
+from autokernel.sandbox.folder import furnish, inductor_cache, keep_caches, lock_folder
 from autokernel.sandbox.keeper import Orders
 from autokernel.sandbox.keys import environment_without_secrets, key_files
-from autokernel.sandbox.level import containment, has_overlays
+from autokernel.sandbox.level import containment
 from autokernel.sandbox.warm import fork_keeper
 
 __all__ = ["Worker", "WorkerDiedError", "WorkerError", "environment_without_secrets"]
@@ -49,8 +49,8 @@ class Worker:
     With a `prefix`, such as a sanitizer's command line, a new Python starts under that command instead.
 
     A `contained` worker may run candidate code: see docs/containment.md. It writes in `folder`, which ends
-    with it, and in `writable`. It sees the folders in `borrowed` (by the variable that names each to it)
-    as they are, and its changes to them are dropped. The .env files around `projects` are hidden from it.
+    with it, and in `writable`. If it `keeps_caches`, what it compiles serves the next such worker.
+    The .env files around `projects` are hidden from it.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Worker:
         prefix: Sequence[str] = (),
         contained: bool = False,
         writable: Sequence[Path] = (),
-        borrowed: Mapping[str, Path] | None = None,
+        keeps_caches: bool = False,
         projects: Sequence[Path] = (),
     ) -> None:
         memory_limit_bytes = memory_limit_bytes or int(psutil.virtual_memory().total * 0.8)
@@ -75,9 +75,11 @@ class Worker:
         if contained:
             environment = environment_without_secrets(environment)
             environment |= furnish(self.folder, environment)
-            environment |= {variable: str(path) for variable, path in (borrowed or {}).items()}
+            mounts = keep_caches(self.folder, os.environ if env is None else env) if keeps_caches else {}
+            if keeps_caches:
+                environment["TORCHINDUCTOR_CACHE_DIR"] = str(inductor_cache())
         if walled:
-            options = self._walls(writable, list((borrowed or {}).values()))
+            options = self._walls(writable, mounts)
             hidden = key_files([Path.cwd(), *projects])
         (control, their_control), (calls, their_calls) = socket.socketpair(), socket.socketpair()
         self._keeper = Channel(control)
@@ -148,17 +150,10 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _walls(self, writable: Sequence[Path], borrowed: Sequence[Path]) -> list[str]:
-        options = ["--bind", str(self.folder / "shm"), "/dev/shm"]
-        for index, path in enumerate(path.resolve() for path in borrowed):
-            path.mkdir(parents=True, exist_ok=True)
-            if has_overlays():
-                options += ["--overlay-src", str(path), "--tmp-overlay", str(path)]
-            else:
-                options += ["--bind", str(shutil.copytree(path, self.folder / str(index))), str(path)]
-        for path in (self.folder, lock_folder(), *writable):
-            options += ["--bind", str(path.resolve()), str(path.resolve())]
-        return options
+    def _walls(self, writable: Sequence[Path], mounts: Mapping[Path, Path]) -> list[str]:
+        own = {path.resolve(): path.resolve() for path in (self.folder, lock_folder(), *writable)}
+        places = {Path("/dev/shm"): self.folder / "shm", **own, **mounts}
+        return [word for place, source in places.items() for word in ("--bind", str(source), str(place))]
 
     def _keeper_speaks(self, seconds: float) -> bool:
         poll = select.poll()
