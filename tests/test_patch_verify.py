@@ -12,6 +12,7 @@ from autokernel.harness.race import summarise
 from autokernel.patch.diff import make_patch
 from autokernel.patch.mirror import write_patched_copy
 from autokernel.pipeline.verify import Trials, judge_kernels, verify
+from autokernel.sandbox.level import containment
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs the original code")
 
@@ -110,7 +111,15 @@ def test_verify_refuses_a_file_that_is_not_patched(tmp_path):
         verify(write_model(tmp_path), Progress())
 
 
-def test_trials_check_race_free_and_outlive_a_crash(tmp_path):
+def test_kernels_in_the_whole_model_are_contained(tmp_path):
+    path, written = write_model(tmp_path), tmp_path / "written"
+    with Trials(path, profile_of(path)) as trials:
+        trials.check(kernel_files(path, f"(open({str(written)!r}, 'w'), out)[1]"))
+    assert written.exists() == (containment().level != "bubblewrap")
+
+
+def test_trials_check_race_free_and_outlive_a_crash(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOKERNEL_CONTAINMENT", "process")  # a file tells when a variant is freed
     path = write_model(tmp_path)
     right, wrong = kernel_files(path), kernel_files(path, "out + 1")
     freed = tmp_path / "freed"

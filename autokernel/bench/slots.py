@@ -6,6 +6,7 @@ The profile, the policies, the generator, the run loop and the session's log on 
 import random
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -30,6 +31,8 @@ from autokernel.store.log import Log
 
 MODEL = Path(__file__).with_name("slots_model.py")
 _REJECTED_SHARE = 0.1
+# Simulated kernels start slow and keep improving, or the search would end on a plateau before its time.
+_FIRST_HEADROOM, _PROGRESS = 50, 0.98
 
 
 class Load(NamedTuple):
@@ -56,13 +59,14 @@ class SlotsReport(Record):
 
 
 class SleepingDevices(LocalExecutor):
-    """Takes as many submissions as a cluster of that size does. A verdict is drawn from the source."""
+    """Takes as many submissions as a cluster of that size does. Its verdicts are made up."""
 
     def __init__(self, load: Load, profile: Profile) -> None:
         super().__init__(Progress())
         self.shares_processor = False
         self.spans: list[tuple[float, float]] = []
         self._load = load
+        self._tries: Counter[str] = Counter()
         self._threads = ThreadPoolExecutor(load.slots)
         self._hotspots = {hotspot.problem.file: hotspot for hotspot in profile.hotspots}
 
@@ -84,7 +88,9 @@ class SleepingDevices(LocalExecutor):
         draw, hotspot = random.Random(source), self._hotspots[problem.file]
         if draw.random() < _REJECTED_SHARE:
             return Evaluation(stage="smoke", reason="simulated")
-        candidate_ms = hotspot.floor_ms + hotspot.eager_ms * draw.lognormvariate(0, 0.5)
+        self._tries[problem.file] += 1
+        headroom = _FIRST_HEADROOM * _PROGRESS ** self._tries[problem.file] * draw.lognormvariate(0, 0.05)
+        candidate_ms = hotspot.floor_ms + hotspot.eager_ms * headroom
         speedup = hotspot.eager_ms / candidate_ms
         timing = Timing(
             reference_ms=hotspot.eager_ms,
