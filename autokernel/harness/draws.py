@@ -119,6 +119,8 @@ def _uneven_rows(shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
 # By the case's name: its title and its values.
 STRESSES: dict[str, tuple[str, Distribution]] = {
     "signed": ("signed values", signed),
+    # Here activations bend and a softmax has a few rivals. At 100 both are saturated.
+    "moderate": ("moderate values (about 6)", lambda shape, random: signed(shape, random) * 6),
     "large": ("large values (about 100)", lambda shape, random: signed(shape, random) * 100),
     "tiny": ("tiny values (about 1e-4)", lambda shape, random: signed(shape, random) * 1e-4),
     "shifted": ("values shifted by 100", lambda shape, random: signed(shape, random) + 100),

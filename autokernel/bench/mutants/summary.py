@@ -30,7 +30,7 @@ def summarise(outcomes: Sequence[Outcome], turnaround_s: Mapping[str, float]) ->
             for name, group in groups.items()
         },
         "survivors": [each.model_dump() for each in changed if not each.rejected],
-        # The oracle sees outputs alone, so a stray read or write belongs here. Anything else needs a look.
+        # The oracle sees only outputs, on its own inputs: it misses stray accesses and hidden rows.
         "other_rejections": [
             each.model_dump() for each in outcomes if each.rejected and each.effect != "changed"
         ],
