@@ -23,11 +23,11 @@ from autokernel.core.profile import Ceilings, Placement
 from autokernel.core.progress import Progress
 from autokernel.harness import baselines
 from autokernel.harness.race import summarise
-from autokernel.harness.tf32 import tf32_is_on
 from autokernel.pipeline import assemble
 from autokernel.profiling import gpu_trace, measure
 from autokernel.profiling.cost import Cost, roofline
 from autokernel.profiling.profile import profile_model
+from autokernel.runtime.tf32 import tf32_allowed
 
 ROOT = Path(__file__).parent.parent
 TINY = {
@@ -121,8 +121,8 @@ def test_assembly_keeps_what_wins_in_the_whole_model(replay_ms, inductor_ms, exp
 
 
 def test_tf32_is_on_only_inside_its_own_contender():
-    contender = baselines.with_tf32("eager with TF32", lambda: tf32_is_on(), [[]])
-    assert contender() and not tf32_is_on()
+    contender = baselines.with_tf32("eager with TF32", lambda: tf32_allowed().matmuls, [[]])
+    assert contender() and not tf32_allowed().matmuls
 
 
 @pytest.mark.parametrize("name", gpu_models.USUAL_MODELS)

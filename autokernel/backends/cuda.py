@@ -95,7 +95,7 @@ def compile_only(target: str) -> Iterator[list[KernelResources]]:
         if not step.is_empty and resources not in found:
             found.append(resources)
         for tensor in writes:  # a library step may use them as indices
-            tensor.untyped_storage().fill_(0)
+            tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
 
     with patch.object(CudaStep, "launch", launch):
         yield found

@@ -17,8 +17,8 @@ def vectoriser_report(libraries: Iterable[Path], candidate: str) -> str:
     for library in sorted(libraries):
         code, remarks = library.with_suffix(".cpp"), library.with_suffix(".remarks")
         if code.is_file() and remarks.is_file():
-            texts = (file.read_text(encoding="utf-8", errors="replace") for file in (code, remarks))
-            lines += _describe(*texts, candidate)
+            text, report = (file.read_text(encoding="utf-8", errors="replace") for file in (code, remarks))
+            lines += _describe(text, report, candidate)
     return "\n".join(sorted(lines, key=lambda line: "not vectorised" not in line)[:_MOST_LOOPS])
 
 

@@ -38,8 +38,8 @@ bench = typer.Typer(help="Measure autokernel itself.", no_args_is_help=True, ric
 
 for command in (optimize, resume, export, status, profile, check, verify, diagnose, doctor, mcp, memory):
     app.command()(command)
-for command in (agents, gpu, mutants, timer, search, slots):
-    bench.command()(command)
+for benchmark in (agents, gpu, mutants, timer, search, slots):
+    bench.command()(benchmark)
 task.command("next")(next_task)
 task.command()(submit)
 app.add_typer(task, name="task")

@@ -11,6 +11,8 @@ from unittest.mock import patch
 
 import torch
 
+from autokernel.runtime.tf32 import tf32_allowed
+
 _OWN = ("autokernel.harness.", "autokernel.backends.", "autokernel.runtime.")
 _STANDARD = ("time", "statistics", "gc", "random", "copy", "torch.cuda", "torch.testing")
 _TORCH = ("torch", "torch.nn.functional", "torch.nn.modules.module", "torch.nn.modules.linear")
@@ -63,8 +65,8 @@ def _is_torch_s_own(value: object) -> bool:
 def _settings() -> dict[str, object]:
     backends = torch.backends
     return {
-        "TF32 for matmuls": backends.cuda.matmul.fp32_precision == "tf32",
-        "TF32 for convolutions": backends.cudnn.conv.fp32_precision == "tf32",
+        "TF32 for matmuls": tf32_allowed().matmuls,
+        "TF32 for convolutions": tf32_allowed().convolutions,
         "the number of threads": torch.get_num_threads(),
         "the default dtype": torch.get_default_dtype(),
         "the use of oneDNN": backends.mkldnn.enabled,

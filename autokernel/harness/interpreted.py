@@ -63,13 +63,14 @@ class Interpreter:
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(patch.object(GridExecutor, "__call__", launch))
-            for name, before in {
+            checks: dict[str, Callable[..., None]] = {
                 "create_masked_load": lambda at, mask, *_: self._check(at, mask, "reads"),
                 "create_masked_store": lambda at, _, mask, *__: self._check(at, mask, "writes"),
                 "create_atomic_rmw": lambda _, at, __, mask, *___: self._check_atomic(at, mask),
                 "create_atomic_cas": lambda at, *_: self._check_atomic(at, None),
                 "create_int_to_ptr": lambda *_: setattr(self, "_spans", None),  # it may point anywhere
-            }.items():
+            }
+            for name, before in checks.items():
                 stack.enter_context(_preceded(interpreter_builder, name, before))
             yield
 

@@ -16,8 +16,8 @@ from autokernel.core.race import RaceResult
 from autokernel.harness.baselines import BASELINES, GPU_BASELINES, WITH_TF32, compile_baseline, with_tf32
 from autokernel.harness.model_check import ModelCheck, without_patch
 from autokernel.harness.race import EAGER, PATCHED, device_works, race_models, summarise
-from autokernel.harness.tf32 import tf32_is_on
 from autokernel.harness.timing import tf32_policy
+from autokernel.runtime.tf32 import tf32_allowed
 
 _RACE_S = 8
 _ROUNDS = 15
@@ -74,7 +74,7 @@ class PatchedModel:
         tensors = [*self._model.parameters(), *tree_leaves(self._check.draws[0])]
         floats = [each for each in tensors if isinstance(each, torch.Tensor) and each.is_floating_point()]
         is_fp32 = bool(floats) and max(floats, key=torch.numel).dtype == torch.float32
-        return [*GPU_BASELINES, *(WITH_TF32 if is_fp32 and not tf32_is_on() else ())]
+        return [*GPU_BASELINES, *(WITH_TF32 if is_fp32 and not tf32_allowed().matmuls else ())]
 
     def add_baseline(self, name: str) -> None:
         make = with_tf32 if name in WITH_TF32 else compile_baseline

@@ -7,6 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from autokernel.runtime.tf32 import tf32_allowed
+
 _MATMULS = (
     *("mm", "addmm", "bmm", "baddbmm"),
     *("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_efficient_attention"),
@@ -77,8 +79,8 @@ def widened(value: Any) -> Any:
 
 def tf32_operators(device: torch.device) -> set[str]:
     """Those that the user's settings let the baseline run in TF32."""
-    allowed = set(_MATMULS) if torch.backends.cuda.matmul.fp32_precision == "tf32" else set()
-    if device.type == "cuda" and torch.backends.cudnn.conv.fp32_precision == "tf32":  # PyTorch's default
+    allowed = set(_MATMULS) if tf32_allowed().matmuls else set()
+    if device.type == "cuda" and tf32_allowed().convolutions:
         allowed |= {"convolution", "convolution_backward"}
     return allowed
 

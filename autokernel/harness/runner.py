@@ -159,8 +159,13 @@ class Runner:
 
     def compile_own_cuda(self, target: str, inputs: list[Any]) -> Evidence | str:
         """Or why this machine cannot."""
+
+        def load_and_run() -> None:
+            self.load()
+            self.run_plainly(inputs)
+
         try:
-            kernels = cuda.compile_own(lambda: (self.load(), self.run_plainly(inputs)), target)
+            kernels = cuda.compile_own(load_and_run, target)
         except SetupError as error:
             return str(error)
         return Evidence(backend="cuda", launches=0, resources=tuple(kernels))

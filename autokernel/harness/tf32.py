@@ -5,15 +5,13 @@ from collections.abc import Iterator
 
 import torch
 
-
-def tf32_is_on() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+from autokernel.runtime.tf32 import tf32_allowed
 
 
 @contextlib.contextmanager
 def tf32_matmuls(on: bool) -> Iterator[None]:
     # This setter updates all of torch's flags, which it refuses to read when they disagree.
-    before = tf32_is_on()
+    before = tf32_allowed().matmuls
     torch.set_float32_matmul_precision("high" if on else "highest")
     try:
         yield

@@ -7,11 +7,11 @@ import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter  # bound now, before any candidate can replace it
-from typing import Any
 
 import torch
 
 from autokernel.harness import gpu_timing
+from autokernel.runtime.tf32 import tf32_allowed
 
 Contender = Callable[[], object]
 Lap = Callable[[], float]  # makes one call, and says how many seconds it took
@@ -96,11 +96,7 @@ def exclusive(device: torch.device | None) -> contextlib.AbstractContextManager[
 
 
 def tf32_policy() -> str:
-    backends: Any = torch.backends
-    matmuls, convolutions = (
-        "on" if kind.fp32_precision == "tf32" else "off"
-        for kind in (backends.cuda.matmul, backends.cudnn.conv)
-    )
+    matmuls, convolutions = ("on" if allowed else "off" for allowed in tf32_allowed())
     return f"TF32 {matmuls} for matmuls, {convolutions} for convolutions"
 
 

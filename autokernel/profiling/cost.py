@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import fx
@@ -12,6 +12,7 @@ from autokernel.capture.graphs import CapturedGraph
 from autokernel.capture.operators import base, is_attention, op_name, operand, value
 from autokernel.capture.regions import Region
 from autokernel.core.profile import Ceilings
+from autokernel.runtime.tf32 import tf32_allowed
 
 GATHERS = {"embedding", "gather", "index", "index_select"}
 
@@ -66,9 +67,8 @@ def roofline(
 
 def _arithmetic(node: fx.Node) -> str:
     dtype = str(value(node).dtype).removeprefix("torch.")
-    backends: Any = torch.backends
-    library = backends.cudnn.conv if op_name(node) == "convolution" else backends.cuda.matmul
-    return "tf32" if dtype == "float32" and library.fp32_precision == "tf32" else dtype
+    allowed = tf32_allowed().convolutions if op_name(node) == "convolution" else tf32_allowed().matmuls
+    return "tf32" if dtype == "float32" and allowed else dtype
 
 
 def _flops(node: fx.Node) -> int:

@@ -65,6 +65,7 @@ class GraphProgram:
             [values[place] for place in self._weights],
         )
         gpu = _gpu_of(values)
+        outputs: Sequence[Any]
         if gpu is None:
             outputs = self._executable(inputs, weights)
         else:

@@ -8,6 +8,7 @@ import torch
 
 from . import memory, recorder
 from .miss import MissWarning
+from .tf32 import Tf32, tf32_allowed
 
 Launcher = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
@@ -18,7 +19,7 @@ class _Recording(NamedTuple):
     replay: Callable[[], None]
     addresses: dict[int, int]  # of the inputs that it uses where they lie
     results: "_Results"
-    precision: tuple[str, str]
+    precision: Tf32
 
 
 class Replayer:
@@ -46,7 +47,7 @@ class Replayer:
             recording = self._recording
             known = recording.addresses if recording else {}
             moved = [place for place, address in known.items() if inputs[place].data_ptr() != address]
-            if recording is None or moved or recording.precision != _precision():
+            if recording is None or moved or recording.precision != tf32_allowed():
                 return self._record(launch, inputs, moved)
             self._copy_in(inputs)
             recording.replay()
@@ -77,7 +78,7 @@ class Replayer:
             self._give_up()
         else:
             addresses = {place: v.data_ptr() for place, v in enumerate(inputs) if place not in self._copies}
-            self._recording = _Recording(replay, addresses, _Results(filled), _precision())
+            self._recording = _Recording(replay, addresses, _Results(filled), tf32_allowed())
             self._graph_bytes += taken
         return results
 
@@ -131,9 +132,3 @@ def _view_like(model: torch.Tensor, block: torch.Tensor) -> torch.Tensor:
 
 def _storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
-
-
-def _precision() -> tuple[str, str]:
-    """A recording keeps the library kernels that these settings chose."""
-    backends: Any = torch.backends
-    return backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision

@@ -89,14 +89,16 @@ class SubstitutingGate(gate.Gate):
         return self.original(*args, **kwargs)
 
     @functools.cached_property
-    def _function(self) -> FunctionType | None:
+    def _function(self) -> Any:
         return self.kernels.function and find_function(self.model, *self.kernels.function)
 
     @functools.cached_property
     def _is_unchanged(self) -> bool:
         try:
-            found = definition(*filter(None, [self._function])) if self.kernels.function else None
-            return (found or model_definition(self.model)) == self.kernels.definition
+            if self.kernels.function is None:
+                return model_definition(self.model) == self.kernels.definition
+            function = self._function
+            return function is not None and definition(function) == self.kernels.definition
         except OSError:  # its source is not at hand
             return False
 

@@ -26,8 +26,8 @@ class Channel:
         structure, blocks = encode(message)
         blocks = [block if isinstance(block, bytes) else block.cpu() for block in blocks]
         table = b"".join(_BLOCK.pack(len(block), not isinstance(block, bytes)) for block in blocks)
-        for part in map(_memory, (_HEAD.pack(len(structure), len(blocks)) + table + structure, *blocks)):
-            if len(part):
+        for block in (_HEAD.pack(len(structure), len(blocks)) + table + structure, *blocks):
+            if part := _memory(block):
                 self._set_timeout()
                 self.socket.sendall(part)
 

@@ -46,7 +46,7 @@ def _span(bits: int) -> str:
 
 def cell_of(candidate: Candidate) -> Cell | None:
     """Counts are grouped by powers of two. Candidates without evidence share the cell None."""
-    evidence = candidate.evaluation and candidate.evaluation.evidence
+    evidence = candidate.evaluation.evidence if candidate.evaluation else None
     if evidence is None:
         return None
     kernels = evidence.resources

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 from autokernel.agents.builtin import BuiltinCoder
 from autokernel.agents.mutation import Steering
@@ -77,8 +78,10 @@ class _RandomCoder(BuiltinCoder):
             return super().write(brief)
         kernels = {space.source(choices): choices for choices in grid(space.knobs)}
         untried = [source for source in kernels if source not in tried]
-        source = untried and random.Random(brief.seed).choice(untried)
-        return Draft(source=source, choices=kernels[source]) if source else None
+        if not untried:
+            return None
+        source = random.Random(brief.seed).choice(untried)
+        return Draft(source=source, choices=kernels[source])
 
 
 def open_session(
@@ -129,7 +132,7 @@ def play(
         while work := ledger.open.get(request.number):
             step, texts = workshop.next_work(work)(_never_asked)
             if not isinstance(step, Generated):
-                session.record(step)
+                session.record(cast(Event, step))
                 continue
             session.log.put(texts[0])
             kernel = int(texts[0])

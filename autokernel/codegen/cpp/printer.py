@@ -63,6 +63,7 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
             floats = batches * depth * padded_columns(columns, vectors)
             buffers[kernel.target.name] = buffer_text(Tensor(kernel.target.name, (floats,), (1,)))
         else:
+            assert isinstance(kernel, Contraction)
             kind = _print_contraction(emitter, kernel, plans[kernel.target], writes[1], functions, position)
         name = f"{kind}{position}"
         functions.append("\n".join([f"AK_STEP({name}) {{", *indented(emitter.scopes[0].lines, "  "), "}"]))

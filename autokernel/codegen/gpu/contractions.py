@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from autokernel.codegen import index
 from autokernel.codegen.expr import Expr, make, var
@@ -22,7 +21,6 @@ from autokernel.codegen.kernels import (
 )
 from autokernel.codegen.rewrite import Lanes, substitution
 
-Tiled = TypeVar("Tiled", Product, Attention)
 _MIN_RUN = 4  # adjacent elements, under which a copy is worth its pass
 _MAX_FOLDED_ROWS = 128
 
@@ -116,7 +114,7 @@ def _joined(first: Product, second: Product) -> Product | None:
     return replace(second, rights=second.rights + first.rights, results=(*second.results, hole), body=body)
 
 
-def fold_groups(kernel: Tiled) -> Tiled:
+def fold_groups(kernel: Product | Attention) -> Product | Attention:
     """Batches with few rows and one right side become one: grouped queries then read their keys once."""
     if isinstance(kernel, Attention) and kernel.causal:
         return kernel

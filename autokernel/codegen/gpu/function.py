@@ -8,6 +8,7 @@ import torch
 from autokernel.codegen.candidate import PrintedStep
 from autokernel.codegen.kernels import Kernel, reads
 from autokernel.core.knob import Concern, Knob
+from autokernel.runtime.tf32 import tf32_allowed
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ def operands(kernel: Kernel) -> str:
 
 def has_tensor_cores(dtype: torch.dtype) -> bool:
     """fp32 may use them only if the user's settings give the baseline TF32 too."""
-    return dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return dtype != torch.float32 or tf32_allowed().matmuls
 
 
 def knob(name: str, concern: Concern, values: Iterable[object]) -> Knob:
