@@ -84,6 +84,7 @@ def test_elementary_functions_are_good_to_a_few_ulp(function, tmp_path):
         ("return x.add_(1)", "randn(4)", "in-place"),
         ("return x.max(0).indices", "randn(4, 4)", "main results"),
         ("for _ in range(10**6): x = -x", "randn(4)", "more than 2,000"),
+        ("return torch.cat([x] * 1000)", "randn(4)", "hundreds of tensors"),
     ],
 )
 def test_what_cannot_be_written_is_named(body, inputs, cause, tmp_path):

@@ -10,6 +10,7 @@ from autokernel.codegen.fusion import Recompute, fuse
 from autokernel.codegen.gpu.schedule import tile_programs
 from autokernel.codegen.kernels import Contraction, Kernel, reads
 from autokernel.codegen.lowering.trace import lower
+from autokernel.core.errors import UnsupportedError
 from autokernel.core.evaluation import Backend
 from autokernel.core.knob import Choices, Knob
 
@@ -18,6 +19,14 @@ class Generator:
     """Raises UnsupportedError if it cannot write the problem. `target` names a GPU, such as "sm_90"."""
 
     def __init__(self, problem_path: Path, backend: Backend, target: str | None = None) -> None:
+        try:
+            self._explore(problem_path, backend, target)
+        except RecursionError:
+            raise UnsupportedError(
+                "the generator does not support so deep an expression, such as a join of hundreds of tensors"
+            ) from None
+
+    def _explore(self, problem_path: Path, backend: Backend, target: str | None) -> None:
         for_gpu = backend != "cpp"
         self._backend = backend
         self._printer = importlib.import_module(f"autokernel.codegen.{backend}.printer")

@@ -1,6 +1,7 @@
 """The loop nests that a problem is lowered to. Printers turn each into one kernel step."""
 
 import math
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, Self
@@ -195,6 +196,7 @@ class Attention:
 
 
 Kernel = Map | Pack | Contraction | Product | Attention
+_reads: "weakref.WeakKeyDictionary[Kernel, list[Tensor]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -210,6 +212,12 @@ def loads(*roots: Expr) -> list[Expr]:
 
 
 def reads(kernel: Kernel) -> list[Tensor]:
+    if kernel not in _reads:  # fusion asks this of every pair of kernels
+        _reads[kernel] = _find_reads(kernel)
+    return _reads[kernel]
+
+
+def _find_reads(kernel: Kernel) -> list[Tensor]:
     tensors = [load.attr for load in loads(*(expr for expr, _ in kernel.nests))]
     if isinstance(kernel, Contraction):
         tensors = [kernel.left.attr, *kernel.packed, *tensors]

@@ -86,6 +86,8 @@ def _within_branches(expr: Expr) -> Expr:
         return expr
 
     def narrowed(side: Expr, start: int, end: int) -> Expr:
+        if not any(part.op in ("floordiv", "mod") for part in walk(side)):
+            return side
         offset = var(end - start)
         simpler = substitution({variable: index.shift(offset, start)})(side)
         return substitution({offset: index.shift(variable, -start)})(simpler)
