@@ -1,7 +1,6 @@
 """Races the LLM's best kernel of each hotspot against the built-in coder's and torch.compile."""
 
 import statistics
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from autokernel.core.progress import Progress
 from autokernel.core.race import RaceResult
 from autokernel.core.record import Record
 from autokernel.pipeline.session import Session, read_session
-from autokernel.sandbox.worker import Worker, WorkerError, environment_without_secrets
+from autokernel.sandbox.worker import Worker, WorkerError
 from autokernel.search.candidate import Candidate
 from autokernel.search.front import Front
 
@@ -78,8 +77,8 @@ def _figure(session: Session, front: Front, rounds: int) -> HotspotFigure:
 
 
 def _race(problem: Problem, source: str, rivals: dict[str, str]) -> RaceResult:
-    with tempfile.TemporaryDirectory() as folder, Worker(_DUEL, env=environment_without_secrets()) as duel:
+    with Worker(_DUEL, contained=True, keeps_caches=True) as duel:
         try:
-            return duel.call("race", problem, source, rivals, Path(folder), timeout_s=_LIMIT_S)
+            return duel.call("race", problem, source, rivals, duel.folder, timeout_s=_LIMIT_S)
         except WorkerError as error:
             raise SetupError(f"The race on {problem.file} failed: {error}") from error
