@@ -62,7 +62,7 @@ def test_folder_names_can_be_imported_and_differ():
     assert len(names) == 6 and all(name.isidentifier() and name.isascii() for name in names)
 
 
-def test_nothing_is_overwritten_or_patched_twice(tmp_path):
+def test_nothing_is_overwritten(tmp_path):
     path = write_model(tmp_path)
     patch = make_patch(path, FILES)
     write_folder(FILES, tmp_path / "model_kernels")
@@ -71,8 +71,30 @@ def test_nothing_is_overwritten_or_patched_twice(tmp_path):
     with pytest.raises(SetupError, match="already exists"):
         write_folder(FILES, tmp_path / "model_kernels")
     git_apply(tmp_path, patch, "--include=model.py")
-    with pytest.raises(SetupError, match="already patched"):
+    with pytest.raises(SetupError, match="already exists"):  # it is no patch's folder
         make_patch(path, FILES)
+
+
+def test_a_new_patch_replaces_the_old_one(tmp_path):
+    path = write_model(tmp_path, MODEL.replace("\n", "\r\n"), "mon modèle.py")
+    folder, new = (
+        tmp_path / "mon_modele_kernels",
+        {"load.py": "", "__init__.py": "x = 2", "graph_b.py": "b\n"},
+    )
+    git_apply(tmp_path, make_patch(path, FILES | {"load.py": "", "graph_a.py": "a\n"}))
+    (folder / "notes.txt").write_text("mine")
+    before = contents(tmp_path)
+    git_apply(tmp_path, patch := make_patch(path, new))
+    expected = {folder / name: text.encode() for name, text in (new | {"notes.txt": "mine"}).items()}
+    assert contents(tmp_path) == expected | {path: before[path]}
+    with pytest.raises(SetupError, match="exactly this patch"):
+        make_patch(path, new)
+    git_apply(tmp_path, patch, "-R")
+    assert contents(tmp_path) == before
+
+    renamed = path.rename(tmp_path / "net.py")
+    git_apply(tmp_path, make_patch(renamed, new))
+    assert renamed.read_bytes() == before[path].replace(b"mon_modele_kernels", b"net_kernels")
 
 
 def test_a_patched_file_is_fast_however_it_is_loaded(tmp_path):

@@ -4,12 +4,14 @@ import pytest
 import torch
 from patch_fixtures import MODEL, kernel_files, profile_of, whole_folder, write_model
 
+from autokernel.capture.model_file import ModelFile
 from autokernel.core.errors import SetupError
 from autokernel.core.progress import Progress
 from autokernel.harness import baselines
 from autokernel.harness.patched_model import PatchedModel
 from autokernel.harness.race import summarise
 from autokernel.patch.diff import make_patch
+from autokernel.patch.folder import write_folder
 from autokernel.patch.mirror import write_patched_copy
 from autokernel.pipeline.verify import Trials, judge_kernels, verify
 from autokernel.sandbox.level import containment
@@ -47,6 +49,24 @@ def test_wrong_kernels_are_rejected(tmp_path, result, reason):
 def test_a_patch_whose_kernels_never_run_is_rejected(tmp_path):
     path = write_model(tmp_path / "user")
     assert "no kernel ran" in check(tmp_path, path, {"graph_0123.py": "def load(): ...\n"})
+
+
+@pytest.mark.parametrize("how", ["patched", "applied by hand"])
+def test_an_older_patch_is_neither_the_reference_nor_a_baseline(tmp_path, how):
+    path = write_model(tmp_path / "user")
+    right, spoilt = kernel_files(path), whole_folder(path, kernel_files(path, "out + 1"))
+    if how == "patched":
+        subprocess.run(["git", "apply", "-"], input=make_patch(path, spoilt), cwd=path.parent, check=True)
+    else:
+        write_folder(spoilt, path.with_name("older_kernels"))
+        factory = "import older_kernels\ndef Model():\n    return older_kernels.apply(Net())\n"
+        path.write_text(MODEL.replace("class Model", "class Net") + factory)
+    assert "forward" in vars(ModelFile(path, keep_patch=True).build())
+    assert "forward" not in vars(ModelFile(path).build())
+    judge = PatchedModel()
+    judge.load(write_patched_copy(path, whole_folder(path, right), tmp_path / "copy"))
+    assert judge.check() is None
+    assert "forward" not in vars(judge._contenders["eager"])
 
 
 def test_a_model_with_state_and_a_lock_is_accepted(tmp_path):

@@ -143,7 +143,7 @@ def profiled(model_path, region):
 def patched(model_path, profile, sources, root):
     files = folder_files(model_path, profile, substitute_files(profile, sources))
     root.mkdir()
-    file = ModelFile(write_patched_copy(model_path, files, root))
+    file = ModelFile(write_patched_copy(model_path, files, root), keep_patch=True)
     return file, file.build()
 
 

@@ -42,9 +42,28 @@ def test_a_run_reports_and_exports(world, tmp_path):
     subprocess.run(["git", "apply", "fast.patch"], check=True)
     assert (tmp_path / "model_kernels/kernels/a.py").read_text() == "kernel 3\n"
     assert "2.00x" in run("resume").stdout
-    assert "git apply -R" in run("resume", "--candidates", 1, code=2).stderr
-    assert "already patched" in run("optimize", "model.py", code=2).stderr
+    assert "exactly this patch" in run("export", "--patch", "again.patch", code=2).stderr
     assert world.done == ALL_WORK
+
+
+def test_a_patched_file_is_optimized_again(world, tmp_path):
+    def apply_the_result():
+        run("export", "--patch", "fast.patch")
+        subprocess.run(["git", "apply", "fast.patch"], check=True)
+        return (tmp_path / "model_kernels/kernels/a.py").read_text()
+
+    original = world.model.read_text()
+    start()
+    assert apply_the_result() == "kernel 3\n"
+    run("resume", "--candidates", 1)
+    assert apply_the_result() == "kernel 4\n"
+    assert "already patched" in run("optimize", "model.py", "--candidates", 2, "--no-memory").stderr
+    assert apply_the_result() == "kernel 2\n"
+    assert world.model.read_text().count("Added by autokernel") == 1
+    world.model.write_text(original)
+    run("export", "--into", "undone")
+    world.model.write_text(original + "SIZE = 2\n")
+    assert "has changed" in run("export", "--into", "changed", code=2).stderr
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])

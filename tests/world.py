@@ -77,7 +77,7 @@ class World:
 
     def judge_kernels(self, path, profile, kernel_files, progress):
         self.work("race")
-        return self.verdict, {"__init__.py": "# the patch\n", **kernel_files}
+        return self.verdict, {"__init__.py": "# the patch\n", "load.py": "", **kernel_files}
 
 
 @pytest.fixture(name="world")

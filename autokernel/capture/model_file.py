@@ -18,6 +18,9 @@ from autokernel.capture.placement import placed_inputs, placed_model, resolve
 from autokernel.core.errors import SetupError
 from autokernel.core.profile import Placement
 from autokernel.core.record import digest
+from autokernel.runtime.gate import uninstall
+
+_PATCH_CALL = b"Model = _runpy.run_path(str(_loader)"  # as patch/templates/edit.py.j2 writes it
 
 
 @contextlib.contextmanager
@@ -42,15 +45,18 @@ def user_code(path: Path, doing: str) -> Iterator[None]:
         raise SetupError(f"{place}: {doing} failed: {type(error).__name__}: {str(error)[:600]}") from error
 
 
-def import_file(path: Path) -> ModuleType:
+def import_file(path: Path, *, keep_patch: bool = False) -> ModuleType:
     # Dynamo cannot trace a module that is missing from sys.modules.
     name = f"autokernel_file_{digest(str(path))}"
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    source = path.read_bytes()
+    if not keep_patch:  # every line keeps its number
+        source = source.replace(_PATCH_CALL, b"False and _runpy.run_path(str(_loader)")
     # Compiled from the source each time: a cached .pyc can be stale, and would litter the user's folder.
-    exec(loader.source_to_code(path.read_bytes(), str(path)), module.__dict__)
+    exec(loader.source_to_code(source, str(path)), module.__dict__)
     return module
 
 
@@ -64,9 +70,11 @@ class ModelFile:
     """A file that defines `Model`, `get_inputs()` and perhaps `get_init_inputs()` and `DYNAMIC_DIMS`.
 
     With a `placement`, the model and its inputs are moved and cast. Without, they are as the file makes them.
+    A patched file gives the original model, unless `keep_patch` is set.
     """
 
-    def __init__(self, path: Path, placement: Placement | None = None) -> None:
+    def __init__(self, path: Path, placement: Placement | None = None, *, keep_patch: bool = False) -> None:
+        self._keep_patch = keep_patch
         self.path = path.resolve()
         self.placement = resolve(placement) if placement else None
         if not self.path.is_file():
@@ -75,7 +83,7 @@ class ModelFile:
             sys.path.insert(0, str(self.path.parent))
         seed_everything(0)
         with user_code(self.path, "importing the file"):
-            self.module = import_file(self.path)
+            self.module = import_file(self.path, keep_patch=keep_patch)
         for name, meaning in (
             ("Model", "a torch.nn.Module"),
             ("get_inputs", "a function that lists its inputs"),
@@ -99,6 +107,8 @@ class ModelFile:
             model = self.module.Model(*arguments)
         if not isinstance(model, torch.nn.Module):
             raise SetupError(f"{self.path}: Model gives a {type(model).__name__}, not a torch.nn.Module.")
+        if not self._keep_patch:
+            uninstall(model)  # the file may import a patched class, or call a folder's apply() itself
         model.eval()
         return self.place(model)
 

@@ -30,7 +30,7 @@ class PatchedModel:
 
     def load(self, path: Path, device: str | None = None, dtype: str | None = None) -> None:
         """`device` and `dtype` default to what the patch records."""
-        file = ModelFile(path)
+        file = ModelFile(path, keep_patch=True)
         self._model = file.build()
         if not hasattr(self._model.forward, "kernels"):
             raise SetupError(

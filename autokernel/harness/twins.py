@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from autokernel.capture.model_file import ModelFile
 from autokernel.harness.precision import Float64Mode
+from autokernel.runtime.gate import uninstall
 
 _SHARED_FROM_BYTES = 1 << 20  # smaller parameters may be state, which a twin must not write to
 
@@ -18,9 +19,7 @@ def without_patch(model: torch.nn.Module) -> torch.nn.Module:
     if not hasattr(model.forward, "kernels"):
         return model
     original = copy.copy(model)
-    forward = vars(original).pop("forward").original
-    if getattr(forward, "__func__", None) is not type(model).forward:
-        original.forward = forward
+    uninstall(original)
     return original
 
 

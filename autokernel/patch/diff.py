@@ -3,12 +3,16 @@
 import difflib
 import io
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from autokernel.core.errors import SetupError
-from autokernel.patch.edit import edited_source
+from autokernel.patch.edit import edited_source, is_patched
 from autokernel.patch.folder import Files, folder_name
+
+# What an older patch may have that a new one lacks. Any other file in its folder is the user's.
+_GENERATED = re.compile(r"(graph_\w+|substitutes|kernels/\w+)\.py|runtime/.+")
 
 
 def patch_root(model_path: Path) -> Path:
@@ -18,27 +22,42 @@ def patch_root(model_path: Path) -> Path:
 
 
 def make_patch(model_path: Path, files: Files) -> bytes:
+    """For a file that is already patched, it turns the old kernel folder into the new one."""
     path = model_path.resolve()
     edited = edited_source(path)
-    folder = path.with_name(folder_name(path))
-    # `git apply -R` leaves Python's caches behind, and they are in nobody's way.
-    if folder.is_file() or any(p.is_file() and p.suffix != ".pyc" for p in folder.rglob("*")):
+    folder, root = path.with_name(folder_name(path)), patch_root(path)
+    present = _files_in(folder)
+    if folder.is_file() or (present and not (is_patched(path) and "load.py" in present)):
         raise SetupError(f"{folder} already exists, and the patch would add it. Remove or rename it first.")
-    root = patch_root(path)
     parts = list(_file_diff(path.relative_to(root), path.read_bytes(), edited))
-    for name, text in files.items():
-        parts += _file_diff(folder.relative_to(root) / name, None, text.encode())
+    for name in dict.fromkeys([*files, *filter(_GENERATED.fullmatch, present)]):
+        old = (folder / name).read_bytes() if name in present else None
+        new = files[name].encode() if name in files else None
+        parts += _file_diff(folder.relative_to(root) / name, old, new)
+    if not parts:
+        raise SetupError(f"{path} already has exactly this patch, so there is nothing to apply.")
     return b"".join(parts)
 
 
-def _file_diff(path: Path, old: bytes | None, new: bytes) -> Iterator[bytes]:
+def _files_in(folder: Path) -> list[str]:
+    """`git apply -R` leaves behind what Python cached and what was built ahead. That is in nobody's way."""
+    paths = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    return [path.as_posix() for path in paths if path.suffix != ".pyc" and path.parts[0] != "built"]
+
+
+def _file_diff(path: Path, old: bytes | None, new: bytes | None) -> Iterator[bytes]:
+    if old == new:
+        return
     before, after = _quoted("a", path), _quoted("b", path)
     yield b"diff --git %s %s\n" % (before, after)
     if old is None:
         yield b"new file mode 100644\n"
         before = b"/dev/null"
+    if new is None:
+        yield b"deleted file mode 100644\n"
+        after = b"/dev/null"
     # Only LF ends a line for git; bytes.splitlines would also split at CR.
-    old_lines, new_lines = io.BytesIO(old or b"").readlines(), io.BytesIO(new).readlines()
+    old_lines, new_lines = io.BytesIO(old or b"").readlines(), io.BytesIO(new or b"").readlines()
     for line in difflib.diff_bytes(difflib.unified_diff, old_lines, new_lines, before, after):
         yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
 

@@ -9,6 +9,7 @@ from autokernel.patch.folder import folder_name
 from autokernel.patch.render import render
 
 _MARKER = "# Added by autokernel."
+_FOLDER_NAMES = re.compile(rb"(?<=Its kernels are in )\w+(?=/;)|(?<=with_name\(.)\w+(?=.\) / .load\.py)")
 
 
 def read_source(model_path: Path) -> bytes:
@@ -17,11 +18,15 @@ def read_source(model_path: Path) -> bytes:
     return model_path.read_bytes()
 
 
+def is_patched(model_path: Path) -> bool:
+    return _MARKER.encode() in read_source(model_path)
+
+
 def edited_source(model_path: Path) -> bytes:
     """The file with ASCII lines inserted where `Model` is complete. No other byte changes."""
     source = read_source(model_path)
-    if _MARKER.encode() in source:
-        raise SetupError(f"{model_path} is already patched. Undo that patch with `git apply -R` first.")
+    if is_patched(model_path):  # it may have been renamed since
+        return _FOLDER_NAMES.sub(folder_name(model_path).encode(), source)
     try:
         statements = ast.parse(source, str(model_path)).body
     except SyntaxError as error:

@@ -9,7 +9,7 @@ from autokernel.core.race import ModelVerdict, RaceResult
 from autokernel.core.record import Record
 from autokernel.patch.diff import make_patch, patch_root
 from autokernel.patch.folder import Files, write_folder
-from autokernel.pipeline.identity import patch_is_applied, require_same_sources
+from autokernel.pipeline.identity import require_same_sources
 from autokernel.pipeline.outcome import outcome, tell_verdict
 from autokernel.pipeline.session import Session, read_session
 from autokernel.pipeline.traces import trace_lines
@@ -24,8 +24,7 @@ class Export(Record):
 
 def export(path: Path | None, *, patch: Path | None, into: Path | None) -> Export:
     with read_session(path) as session:
-        if not (into and patch_is_applied(session)):
-            require_same_sources(session)
+        require_same_sources(session)
         if session.result is None:
             return Export(outcome=outcome(session))
         return write_if_won(

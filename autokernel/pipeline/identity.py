@@ -5,19 +5,13 @@ from pathlib import Path
 from autokernel.core.errors import SetupError
 from autokernel.core.profile import ModelIdentity
 from autokernel.core.record import digest
+from autokernel.patch.edit import edited_source
 from autokernel.patch.folder import folder_name
 from autokernel.pipeline.session import Session
 
 
 def require_same_sources(session: Session) -> None:
-    model_path = session.settings.model_path
-    changed = _changed_sources(session)
-    if model_path in changed and _file_digest(model_path) == session.patched_model:
-        raise SetupError(
-            f"The model's source has changed: {model_path} is already patched. "
-            "Undo the patch with `git apply -R` first."
-        )
-    if changed:
+    if changed := _changed_sources(session):
         names = ", ".join(f"{path}{'' if path.is_file() else ' (missing)'}" for path in changed)
         raise SetupError(
             f"The model's source has changed since the session started: {names}. "
@@ -36,7 +30,7 @@ def require_same_weights(session: Session, model: ModelIdentity) -> None:
 def patch_is_applied(session: Session) -> bool:
     """Whether the model's files differ from the session's by exactly its result."""
     model_path = session.settings.model_path
-    if session.result is None or _changed_sources(session) != [model_path]:
+    if session.result is None or _changed_sources(session):
         return False
     folder = model_path.with_name(folder_name(model_path))
     expected = {folder / name: stored for name, stored in session.result.files.items()}
@@ -49,7 +43,16 @@ def _changed_sources(session: Session) -> list[Path]:
     paths = {
         (session.settings.model_path.parent / name).resolve(): stored for name, stored in sources.items()
     }
-    return [path for path, stored in paths.items() if _file_digest(path) != stored]
+    changed = [path for path, stored in paths.items() if _file_digest(path) != stored]
+    return [path for path in changed if not _differs_only_by_a_patch(session, path)]
+
+
+def _differs_only_by_a_patch(session: Session, path: Path) -> bool:
+    """Applying or undoing a patch leaves the original model as it was."""
+    try:
+        return path == session.settings.model_path and digest(edited_source(path)) == session.patched_model
+    except SetupError:
+        return False
 
 
 def _file_digest(path: Path) -> str | None:

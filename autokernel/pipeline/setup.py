@@ -15,6 +15,7 @@ from autokernel.core.progress import Progress
 from autokernel.core.settings import EXTERNAL, Settings
 from autokernel.executor.interface import Executor
 from autokernel.llm.client import connect
+from autokernel.patch.edit import is_patched
 from autokernel.pipeline.device_jobs import DeviceJobs
 from autokernel.pipeline.metering import Clients
 
@@ -80,6 +81,8 @@ def announce(settings: Settings, limits: Budget, executor: Executor, progress: P
     if device == "auto":
         device = "cuda" if executor.has_gpu else "cpu"
     progress.note(f"Model: {settings.model_path}")
+    if is_patched(settings.model_path):
+        progress.note("The file is already patched. The original model is optimized, and is the baseline.")
     progress.note(
         f"Device: {device}. Dtype: {settings.dtype or 'as in the file'}. "
         f"Back end: {' and '.join(settings.backends)}. Search: {settings.search}."

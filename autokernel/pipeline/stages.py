@@ -24,7 +24,7 @@ from autokernel.store.disk import DiskFullError, mentions_full_disk, require_roo
 
 def measure(session: Session, jobs: DeviceJobs) -> None:
     """Profiles the model on this hardware."""
-    patched_model = digest(edited_source(session.settings.model_path))  # refuses a patched model
+    patched_model = digest(edited_source(session.settings.model_path))
     home = session.folder.problems_path
     folder = home / str(session.profiles)
     shutil.rmtree(folder, ignore_errors=True)  # what a killed capture left

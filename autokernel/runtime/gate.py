@@ -34,8 +34,17 @@ def trace(model: torch.nn.Module, backend: DynamoBackend) -> Callable[..., Any]:
 def install(model: torch.nn.Module, kernels: KernelSet, kind: "type[Gate] | None" = None) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"apply() needs a torch.nn.Module, not a {type(model).__name__}")
-    if not isinstance(model.forward, Gate):
+    if getattr(model.forward, "kernels", None) is not kernels:
+        uninstall(model)
         model.forward = (kind or Gate)(model, model.forward, kernels, HookWatch(model).hooks())
+
+
+def uninstall(model: torch.nn.Module) -> None:
+    """Takes off any patch's gate. Each patch has a Gate class of its own."""
+    while hasattr(vars(model).get("forward"), "kernels"):
+        forward = vars(model).pop("forward").original
+        if getattr(forward, "__func__", None) is not type(model).forward:
+            model.forward = forward
 
 
 class Gate:
