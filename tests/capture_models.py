@@ -15,6 +15,7 @@ WIDTH, HEADS, LENGTH = 16, 4, 6
 def capture_module(model, *inputs, for_gpu=False):
     torch._dynamo.reset()
     file = SimpleNamespace(
+        keywords=(),
         inputs=lambda: [item.clone() if isinstance(item, torch.Tensor) else item for item in inputs],
         run=torch.no_grad()(lambda model, inputs: model(*inputs)),
     )

@@ -12,11 +12,11 @@ from torch import fx
 
 from autokernel.capture.layout import channels_last
 from autokernel.capture.lowering import UnfaithfulError, inline_constants, require_own_storage, results
-from autokernel.capture.model_file import ModelFile
+from autokernel.capture.model_file import ModelFile, as_call
 from autokernel.capture.neutral import devices, even_out
 from autokernel.capture.operators import base, is_effect, is_getitem, is_view
 from autokernel.capture.printing import Namer, expression, label
-from autokernel.capture.recording import Recorder, Recording, first_line, snapshot
+from autokernel.capture.recording import Recorder, Recording, first_line, python_after, snapshot
 from autokernel.capture.replay import Replay
 from autokernel.capture.simplify import (
     returned_memory,
@@ -40,6 +40,7 @@ class CapturedGraph:
     kinds: dict[fx.Node, Kind]
     calls: list[list[torch.Tensor]]  # the real arguments of each call
     for_gpu: bool
+    python_after: str | None = None  # the place and cause of the graph break that ends it
     specs: dict[str, TensorSpec] = field(default_factory=dict)  # as they were in a real run
 
     def arguments(self, call: int = 0) -> list[torch.Tensor]:
@@ -70,10 +71,10 @@ def capture(
 def _capture(
     file: ModelFile, model: torch.nn.Module, recorder: Recorder
 ) -> tuple[list[CapturedGraph], list[str]]:
-    inputs = file.inputs()
+    args, kwargs = as_call(file.keywords, file.inputs())
     try:
         with torch.no_grad():
-            trace(model, recorder)(*inputs)
+            trace(model, recorder)(*args, **kwargs)
     except Exception as error:  # the model has just run, so the failure is Dynamo's
         return [], [f"Dynamo could not trace the model, so all of it is left to PyTorch: {first_line(error)}"]
     if not recorder.recordings and not recorder.refusals:
@@ -162,7 +163,8 @@ def _describe(key: str, graph: fx.Graph, recording: Recording, hints: Sequence[s
         outputs=tuple(None if result is None else names[result] for result in results(graph)),
         replayable=bool(gpus) and all(kinds[base(node)] == "constant" for node in astray),
     )
-    return CapturedGraph(record, names, kinds, recording.calls, recording.for_gpu)
+    ending = python_after(recording.dynamo_graph)
+    return CapturedGraph(record, names, kinds, recording.calls, recording.for_gpu, ending)
 
 
 def _kind(

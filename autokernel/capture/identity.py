@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves
 
-import autokernel
 from autokernel.capture.tensors import content_hash
 from autokernel.core.record import digest
 
@@ -28,7 +27,7 @@ def source_hashes(model_path: Path) -> dict[str, str]:
     """The local files imported so far, by their paths from the model's folder."""
     imported = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     files = {Path(file).resolve() for file in imported if isinstance(file, str) and os.path.isabs(file)}
-    installed = [Path(sysconfig.get_path("stdlib")).resolve(), Path(autokernel.__file__).resolve().parent]
+    installed = [Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1]]
     local = {
         file
         for file in files

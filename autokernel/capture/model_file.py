@@ -1,12 +1,14 @@
 """Loads a model file as its author would: as a real module, with its siblings importable."""
 
 import contextlib
+import functools
 import importlib.machinery
 import importlib.util
+import inspect
 import random
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,6 +20,7 @@ from autokernel.capture.placement import placed_inputs, placed_model, resolve
 from autokernel.core.errors import SetupError
 from autokernel.core.profile import Placement
 from autokernel.core.record import digest
+from autokernel.runtime.fingerprint import call_signature
 from autokernel.runtime.gate import uninstall
 
 _PATCH_CALL = b"Model = _runpy.run_path(str(_loader)"  # as patch/templates/edit.py.j2 writes it
@@ -64,6 +67,11 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+def as_call(keywords: Sequence[str], inputs: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional and the keyword arguments that a file's list of inputs stands for."""
+    return ((), dict(zip(keywords, inputs, strict=True))) if keywords else (tuple(inputs), {})
 
 
 class ModelFile:
@@ -115,13 +123,40 @@ class ModelFile:
     def place(self, model: torch.nn.Module) -> torch.nn.Module:
         if self.placement is None:
             return model
+        if keywords := self.keywords:  # so that every contender is called with a list, and gets keywords
+            model.register_forward_pre_hook(
+                lambda _, inputs, __: as_call(keywords, inputs), with_kwargs=True, prepend=True
+            )
         with user_code(self.path, f"moving the model to {self.placement.device}"):
             return placed_model(model, self.placement)
 
-    def inputs(self, seed: int = 0) -> list[Any]:
+    @functools.cached_property
+    def keywords(self) -> tuple[str, ...]:
+        """The names of the inputs, if `get_inputs()` gives a mapping."""
+        drawn = self._draw(0)
+        return tuple(drawn) if isinstance(drawn, Mapping) else ()
+
+    def signature(self, model: torch.nn.Module) -> str:
+        """Of a call on the first inputs, as the patch's gate will spell it."""
+        args, kwargs = as_call(self.keywords, self.inputs())
+        if kwargs:
+            with contextlib.suppress(TypeError):  # a decorator takes some of them
+                bound = inspect.signature(model.forward).bind(**kwargs)
+                args, kwargs = bound.args, bound.kwargs
+        return call_signature(args, kwargs)
+
+    def _draw(self, seed: int) -> Any:
         seed_everything(seed)
         with user_code(self.path, "get_inputs()"):
-            inputs = self.module.get_inputs()
+            return self.module.get_inputs()
+
+    def inputs(self, seed: int = 0) -> list[Any]:
+        """Keyword inputs are listed too, in order. Only a model that was placed gets them by name."""
+        inputs = self._draw(seed)
+        if isinstance(inputs, Mapping) and self.placement:
+            if set(inputs) != set(self.keywords):
+                raise SetupError(f"{self.path}: get_inputs() must name the same inputs each time.")
+            inputs = [inputs[name] for name in self.keywords]
         if not isinstance(inputs, list | tuple):
             raise SetupError(
                 f"{self.path}: get_inputs() returns a {type(inputs).__name__}. "

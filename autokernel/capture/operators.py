@@ -102,6 +102,10 @@ def readers(node: Node) -> list[Node]:
     return [reader for user in node.users for reader in (readers(user) if is_view(user) else [user])]
 
 
+def is_custom(target: OpOverload) -> bool:
+    return target.namespace not in ("aten", "prims", WHOLE)
+
+
 def is_effect(node: Node) -> bool:
     if is_getitem(node):
         return is_effect(node.all_input_nodes[0])
@@ -109,7 +113,7 @@ def is_effect(node: Node) -> bool:
         return False
     schema = node.target._schema
     # Nothing is known about a custom operator, and a standalone problem file could not call it.
-    if schema.is_mutable or not schema.returns or node.target.namespace not in ("aten", "prims", WHOLE):
+    if schema.is_mutable or not schema.returns or is_custom(node.target):
         return True
     if is_attention(node):
         return bool(operand(node, "dropout_p"))

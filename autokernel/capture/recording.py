@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +21,16 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
 def first_line(error: Exception) -> str:
     line = str(error).strip().partition("\n")[0][:300]
     return line if isinstance(error, UnfaithfulError) else f"{type(error).__name__}: {line}"
+
+
+def python_after(dynamo_graph: fx.GraphModule) -> str | None:
+    """Where and why Dynamo ended the graph before its function returned."""
+    why: Any = getattr(dynamo_graph, "compile_subgraph_reason", None)
+    if not (why and why.graph_break and why.user_stack):
+        return None
+    frame, reason = why.user_stack[-1], why.reason.strip().partition("\n")[0]
+    reason = "a branch on data" if reason.startswith("generic_jump") else reason[:200]
+    return f"{Path(frame.filename).name}:{frame.lineno}: {reason}"
 
 
 @dataclass

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import get_args
 
+from autokernel.backends.plugins import load_plugin, plugin_names
 from autokernel.core.errors import SetupError
 from autokernel.core.evaluation import Backend
 from autokernel.core.settings import EXTERNAL, WHOLE_MODEL
@@ -17,15 +18,20 @@ _ROUNDS = 4  # that each line of descent should get, where --candidates is small
 _LARGEST_KERNEL = 1_000_000  # bytes
 
 
-def parse_backends(text: str, device: str) -> tuple[Backend, ...]:
-    """Empty for "auto"."""
+def parse_backends(text: str, device: str) -> tuple[tuple[Backend, ...], str | None]:
+    """The built-in back ends, which are none for "auto", and another package's if `text` names one."""
+    plugin = text if text in plugin_names() else None
+    text = load_plugin(plugin).runs_as if plugin else text
     known: dict[str, Backend] = {name: name for name in get_args(Backend)}
     names = [] if text == "auto" else list(dict.fromkeys(name.strip() for name in text.split(",")))
     if not known.keys() >= set(names):
-        raise SetupError(f"--backend {text} is unknown. Use auto, {', '.join(known)} or triton,cuda.")
+        choices = ", ".join([*known, *plugin_names()])
+        raise SetupError(f"--backend {text} is unknown. Use auto, {choices} or triton,cuda.")
     if "cpp" in names and (len(names) > 1 or device.startswith("cuda")):
-        raise SetupError("--backend cpp runs on the CPU alone. For a GPU, use auto, triton or cuda.")
-    return tuple(known[name] for name in names)
+        raise SetupError(
+            f"--backend {plugin or 'cpp'} runs on the CPU alone. For a GPU, use auto, triton or cuda."
+        )
+    return tuple(known[name] for name in names), plugin
 
 
 def parse_search(name: str) -> str:

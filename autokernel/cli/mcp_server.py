@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,9 +14,9 @@ from mcp.server.mcpserver.exceptions import ToolError
 from autokernel.core.errors import SetupError
 from autokernel.core.settings import EXTERNAL
 from autokernel.pipeline import tasks
+from autokernel.pipeline.command import command_line
 from autokernel.store.folder import SessionFolder
 
-_AUTOKERNEL = (sys.executable, "-m", "autokernel")
 _POLL_S = 0.2
 _SHOWN_LINES = 8
 
@@ -43,7 +42,9 @@ def optimize(
     """Start a run on a file that defines Model and get_inputs(). Returns the session's folder."""
     with _told():
         folder = SessionFolder.make(_path(session), Path(model))
-    flags = _flags(
+    command = command_line(
+        "optimize",
+        model,
         session=folder.path,
         llm=EXTERNAL,
         minutes=minutes,
@@ -52,7 +53,7 @@ def optimize(
         region=region,
         start_from=start_from,
     )
-    return _start(folder, "optimize", *flags, "--", model)
+    return _start(folder, command)
 
 
 @server.tool()
@@ -62,7 +63,7 @@ def resume(
     """Go on with a session, by default the latest. The budgets are added."""
     with _told():
         folder = SessionFolder.find(_path(session))
-    return _start(folder, "resume", *_flags(minutes=minutes, candidates=candidates), str(folder.path))
+    return _start(folder, command_line("resume", str(folder.path), minutes=minutes, candidates=candidates))
 
 
 @server.tool()
@@ -91,11 +92,11 @@ def status(session: str | None = None) -> dict[str, Any]:
 @server.tool()
 def export(patch: str, session: str | None = None) -> dict[str, Any]:
     """Write the result to the file `patch`, for git apply, if it beat torch.compile."""
-    return _report("export", session, *_flags(patch=patch))
+    return _report("export", session, patch=patch)
 
 
-def _report(command: str, session: str | None, *flags: str) -> dict[str, Any]:
-    arguments = [*_AUTOKERNEL, command, "--json", *flags, "--", *filter(None, [session])]
+def _report(command: str, session: str | None, **flags: str) -> dict[str, Any]:
+    arguments = command_line(command, session, json=True, **flags)
     done = subprocess.run(arguments, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if not done.stdout:
         raise ToolError(done.stderr)
@@ -106,17 +107,13 @@ def _path(session: str | None) -> Path | None:
     return Path(session) if session else None
 
 
-def _flags(**values: object) -> list[str]:
-    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
-
-
-def _start(folder: SessionFolder, *arguments: str) -> dict[str, str]:
+def _start(folder: SessionFolder, command: list[str]) -> dict[str, str]:
     """The run outlives this server, and ends with its budgets."""
     if folder.has_writer():
         raise ToolError(f"The session {folder.path} is running already.")
     with folder.output_path.open("wb") as output:
         run = _runs[folder.path] = subprocess.Popen(
-            [*_AUTOKERNEL, *arguments],
+            command,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

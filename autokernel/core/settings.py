@@ -17,6 +17,7 @@ class Settings(Record):
     model_path: Path
     backend: Backend = "cpp"
     further_backends: tuple[Backend, ...] = ()
+    plugin: str | None = None  # another package's back end, which writes for `backend`
     target: str | None = None
     device: str = "auto"
     dtype: str | None = None

@@ -24,6 +24,17 @@ def outcome(session: Session) -> str:
     return "No correct kernel was found."
 
 
+def left_to_pytorch(session: Session) -> tuple[str, ...]:
+    """What capture left out, and the hotspots that got no correct kernel, each with its reason."""
+    found = list(session.profile.notes if session.profile else ())
+    for front in session.ledger.fronts.values():
+        if not front.correct and front.hotspot.grain == "fine":
+            reasons = dict.fromkeys(filter(None, map(front.why_done, front.pairs)))
+            why = "; ".join(reasons) or "the budget ended before it had a correct kernel"
+            found.append(f"{front.hotspot.name}, {front.hotspot.share:.1%} of eager's time: {why}")
+    return tuple(found)
+
+
 def tell_verdict(verdict: ModelVerdict) -> str:
     race = verdict.race
     if not verdict.accepted:

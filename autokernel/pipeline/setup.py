@@ -85,7 +85,7 @@ def announce(settings: Settings, limits: Budget, executor: Executor, progress: P
         progress.note("The file is already patched. The original model is optimized, and is the baseline.")
     progress.note(
         f"Device: {device}. Dtype: {settings.dtype or 'as in the file'}. "
-        f"Back end: {' and '.join(settings.backends)}. Search: {settings.search}."
+        f"Back end: {settings.plugin or ' and '.join(settings.backends)}. Search: {settings.search}."
     )
     if device == "cpu" and "triton" in settings.backends:
         progress.note(

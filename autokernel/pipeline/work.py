@@ -9,6 +9,7 @@ from autokernel.agents.moves import moves_for
 from autokernel.agents.planner import LlmPlanner
 from autokernel.agents.roles import Ask, Brief, Draft
 from autokernel.agents.tuner import Setting, next_setting, tunables_of, with_setting
+from autokernel.backends.plugins import load_plugin
 from autokernel.core.errors import SetupError, UnsupportedError
 from autokernel.core.events import Advised, Declined, Generated, Guided, Revised, Step
 from autokernel.core.record import digest
@@ -36,7 +37,7 @@ class Workshop:
         self._session = session
         self._ledger = session.ledger
         self._briefing = Briefing(session)
-        self._coder = coder or BuiltinCoder()
+        self._coder = coder or _coder_for(session.settings.plugin)
 
     def wants_counters(self, work: OpenRequest) -> Candidate | None:
         """The parent whose counters the judge should see, if they are still to be collected."""
@@ -142,6 +143,13 @@ class Workshop:
             return _generated(request.number, Draft(source=text) if text else None)
 
         return tune
+
+
+def _coder_for(plugin: str | None) -> BuiltinCoder:
+    if plugin is None:
+        return BuiltinCoder()
+    kernels_for = load_plugin(plugin)
+    return BuiltinCoder(lambda brief: kernels_for(brief.hotspot.problem.path, brief.target))
 
 
 def _ready(number: int, draft: Draft) -> Work:

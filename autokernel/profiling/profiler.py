@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from autokernel.capture.graphs import CapturedGraph, capture
 from autokernel.capture.identity import source_hashes, weights_hash
+from autokernel.capture.left_out import left_out
 from autokernel.capture.model_file import ModelFile
 from autokernel.capture.placement import resolve
 from autokernel.core.profile import Ceilings, Hardware, ModelIdentity, Placement, Profile
@@ -14,7 +15,6 @@ from autokernel.harness.hardware import describe_hardware
 from autokernel.profiling.hotspots import rank_hotspots
 from autokernel.profiling.machine import highest, measure_ceilings
 from autokernel.profiling.measure import measure
-from autokernel.runtime.fingerprint import call_signature
 
 
 class Profiler:
@@ -48,18 +48,20 @@ class Profiler:
         times = measure(lambda: self._file.run(self._model, self._inputs), self._graphs, self._device)
         self._measure_ceilings_again()
         ceilings = highest(self._ceilings)
+        hotspots = rank_hotspots(self._graphs, times, ceilings, folder, self._device)
+        regions = [region for hotspot in hotspots for region in hotspot.occurrences]
         return Profile(
             identity=self._identity,
             hardware=describe_hardware(self._device),
             ceilings=ceilings,
             dtype=self._dtype,
-            signature=call_signature(self._file.inputs(), {}),
+            signature=self._file.signature(self._model),
             eager_ms=times.model_ms,
             graphs=tuple(graph.record for graph in self._graphs),
-            hotspots=tuple(rank_hotspots(self._graphs, times, ceilings, folder, self._device)),
+            hotspots=tuple(hotspots),
             placement=self._placement,
             gpu=times.gpu,
-            notes=(*self._notes, *times.notes),
+            notes=(*self._notes, *left_out(self._graphs, regions), *times.notes),
         )
 
     def _measure_ceilings_again(self) -> None:

@@ -5,7 +5,18 @@ from typing import Annotated, Any
 
 import typer
 
-from autokernel.cli.arguments import Candidates, Dollars, Json, Minutes, ModelPath, RayAddress, SessionPath
+from autokernel.cli.arguments import (
+    Candidates,
+    Checkpoint,
+    Dollars,
+    Init,
+    Inputs,
+    Json,
+    Minutes,
+    Model,
+    RayAddress,
+    SessionPath,
+)
 from autokernel.cli.exits import guarded
 
 
@@ -24,7 +35,10 @@ def _load_settings(context: typer.Context, path: Path | None) -> None:
 @guarded()
 def optimize(
     context: typer.Context,
-    model: ModelPath,
+    model: Model,
+    inputs: Inputs = None,
+    init: Init = None,
+    checkpoint: Checkpoint = None,
     session: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the session here.")] = None,
     llm: Annotated[
         str, _setting("LLM", "none|external|PROVIDER/MODEL", "Coder and judge. none: the built-in pair.")
@@ -85,12 +99,14 @@ def optimize(
     from autokernel.cli.views.status import show
     from autokernel.core.events import Budget
     from autokernel.core.settings import Settings
+    from autokernel.pipeline.named_model import model_file
 
+    progress = ConsoleProgress()
     sources = {name: context.get_parameter_source(name) for name in context.params}
     typed = {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
-    backends, coder = flags.parse_backends(backend, device), flags.parse_llm(llm, typed)
+    (backends, plugin), coder = flags.parse_backends(backend, device), flags.parse_llm(llm, typed)
     settings = Settings(
-        model_path=model.resolve(),
+        plugin=plugin,
         target=target,
         device=device,
         dtype=dtype,
@@ -106,14 +122,14 @@ def optimize(
         region=flags.parse_region(region, start_from, dtype),
         start_from=flags.read_kernel(start_from),
         search=flags.parse_search(search),
-        memory=memory,
+        memory=memory and plugin is None,  # the library knows only the built-in generator's choices
         seed=seed,
+        model_path=model_file(model, inputs or (), init, checkpoint, progress),  # last: it may write a file
     )
     from autokernel.executor.opening import open_executor
     from autokernel.pipeline.optimize import optimize
 
     budget = Budget(minutes=minutes, dollars=dollars, candidates=candidates)
-    progress = ConsoleProgress()
     with open_executor(ray, progress) as executor:
         show(optimize(settings, backends, budget, session, executor, progress), as_json)
 

@@ -4,13 +4,16 @@ from typing import Annotated
 
 import typer
 
-from autokernel.cli.arguments import Json, ModelPath
+from autokernel.cli.arguments import Checkpoint, Init, Inputs, Json, Model
 from autokernel.cli.exits import guarded
 
 
 @guarded()
 def profile(
-    model: ModelPath,
+    model: Model,
+    inputs: Inputs = None,
+    init: Init = None,
+    checkpoint: Checkpoint = None,
     device: Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda or cuda:N.")] = "auto",
     dtype: Annotated[
         str | None, typer.Option(metavar="T", help="Cast to float32, float16 or bfloat16.")
@@ -21,6 +24,9 @@ def profile(
     from autokernel.cli.progress import ConsoleProgress
     from autokernel.cli.views.profile import show
     from autokernel.core.profile import Placement
+    from autokernel.pipeline.named_model import model_file
     from autokernel.pipeline.profile import profile
 
-    show(profile(model, ConsoleProgress(), Placement(device=device, dtype=dtype)), as_json)
+    progress = ConsoleProgress()
+    path = model_file(model, inputs or (), init, checkpoint, progress)
+    show(profile(path, progress, Placement(device=device, dtype=dtype)), as_json)
