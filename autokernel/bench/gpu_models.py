@@ -6,16 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from autokernel.bench import networks
+from autokernel.bench.sessions import run_session
 from autokernel.core.errors import SetupError
 from autokernel.core.events import Budget
 from autokernel.core.progress import Progress
 from autokernel.core.race import RaceResult
 from autokernel.core.record import Record
 from autokernel.core.settings import Settings
-from autokernel.executor.opening import open_executor
 from autokernel.harness.baselines import MAX_AUTOTUNE
 from autokernel.harness.timing import paired_speedup
-from autokernel.pipeline.optimize import optimize, resume
 from autokernel.sandbox.worker import WorkerError
 
 _1B = networks.Sizes(16, 2048, 8192, heads=32, batch=1, tokens=1024, vocabulary=128256, key_heads=8)
@@ -65,14 +64,9 @@ def write_model(folder: Path, name: str, **sizes: int) -> Path:
 
 def bench_model(path: Path, name: str, budget: Budget, progress: Progress) -> ModelFigure:
     """Goes on with the session beside `path`, if there is one. Earlier sessions' winners are not recalled."""
-    session = path.with_suffix(".session")
+    settings = Settings(model_path=path.resolve(), dtype="bfloat16")
     try:
-        with open_executor(None, progress) as executor:
-            if session.exists() and any(session.iterdir()):
-                status = resume(session, Budget(), executor, progress)
-            else:
-                settings = Settings(model_path=path.resolve(), dtype="bfloat16", memory=False)
-                status = optimize(settings, (), budget, session, executor, progress)
+        status = run_session(settings, budget, path.with_suffix(".session"), progress)
     except (SetupError, WorkerError) as error:  # one model must not cost the others' figures
         return ModelFigure(name=name, outcome=str(error))
     return model_figure(name, status.race, status.outcome)

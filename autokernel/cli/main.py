@@ -8,6 +8,8 @@ import typer
 
 from autokernel.cli.commands.bench_agents import agents
 from autokernel.cli.commands.bench_gpu import gpu
+from autokernel.cli.commands.bench_kernelbench import kernelbench
+from autokernel.cli.commands.bench_models import models
 from autokernel.cli.commands.bench_mutants import mutants
 from autokernel.cli.commands.bench_search import search
 from autokernel.cli.commands.bench_slots import slots
@@ -38,7 +40,7 @@ bench = typer.Typer(help="Measure autokernel itself.", no_args_is_help=True, ric
 
 for command in (optimize, resume, export, status, profile, check, verify, diagnose, doctor, mcp, memory):
     app.command()(command)
-for benchmark in (agents, gpu, mutants, timer, search, slots):
+for benchmark in (models, kernelbench, agents, gpu, mutants, timer, search, slots):
     bench.command()(benchmark)
 task.command("next")(next_task)
 task.command()(submit)

@@ -44,10 +44,13 @@ class _Meter(LightDispatchMode):
 
 def floor_ms(reference: Path, where: str) -> float:
     placement = resolve(Placement(device=where))
-    file, device = ModelFile(reference, placement), torch.device(placement.device)
-    model, inputs = file.build(), file.inputs()
-    with _Meter(tensors_in([inputs, model.state_dict()])) as meter:
-        outputs = tensors_in(leaves(file.run(model, inputs)))
+    file = ModelFile(reference, placement)
+    return model_floor_ms(file.build(), file.inputs(), torch.device(placement.device))
+
+
+def model_floor_ms(model: torch.nn.Module, inputs: list[Any], device: torch.device) -> float:
+    with torch.no_grad(), _Meter(tensors_in([inputs, model.state_dict()])) as meter:
+        outputs = tensors_in(leaves(model(*inputs)))
     written = sum(distinct_bytes(y) for y in outputs if y.untyped_storage().data_ptr() not in meter.read)
     # A processor's ceiling is that of fp32, which its 16-bit instructions can pass.
     flops = meter.flops if device.type == "cuda" or meter.dtype == "float32" else 0

@@ -1,0 +1,1 @@
+"""Whole models on the CPU, against all that a user could pick instead."""

@@ -1,0 +1,92 @@
+"""Optimizes each model, and then races its patch. The folder keeps what is finished."""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from autokernel.bench.models.figures import Measured, ModelFigures
+from autokernel.bench.sessions import run_session
+from autokernel.core.errors import MachineError, SetupError
+from autokernel.core.events import Budget
+from autokernel.core.progress import Progress
+from autokernel.core.record import digest
+from autokernel.core.settings import Settings
+from autokernel.patch.folder import Files
+from autokernel.patch.mirror import write_patched_copy
+from autokernel.pipeline.session import read_session
+from autokernel.pipeline.setup import require_file
+from autokernel.sandbox.worker import Worker, WorkerError
+
+_FIELD = "autokernel.bench.models.field:Field"
+_LIMIT_S = 1200
+
+
+def bench_models(
+    paths: Sequence[Path], minutes: float, folder: Path, progress: Progress
+) -> list[ModelFigures]:
+    for path in paths:
+        require_file(path)
+    folder.mkdir(parents=True, exist_ok=True)
+    found = []
+    for path in map(Path.resolve, paths):
+        kept = (
+            folder.resolve()
+            / f"{path.stem}-{digest(f'{path} {minutes}'.encode() + path.read_bytes())[:8]}.json"
+        )
+        if kept.is_file():
+            found.append(ModelFigures.model_validate_json(kept.read_bytes()))
+            continue
+        try:
+            found.append(_figures(path, minutes, kept.with_suffix(".session"), progress))
+        except MachineError:
+            raise
+        except (SetupError, WorkerError) as error:  # one model must not cost the others' figures
+            found.append(ModelFigures(name=path.stem, outcome=str(error)))
+        else:
+            kept.write_text(found[-1].model_dump_json(), encoding="utf-8")
+    return found
+
+
+def _figures(path: Path, minutes: float, session_path: Path, progress: Progress) -> ModelFigures:
+    fresh, start = not session_path.exists(), time.monotonic()
+    settings = Settings(model_path=path, device="cpu")
+    status = run_session(settings, Budget(minutes=minutes), session_path, progress)
+    took = (time.monotonic() - start) / 60
+    with read_session(session_path) as session:
+        files = session.load_files(session.result.files) if session.result and status.race else None
+        hardware = session.profile and session.profile.hardware
+    return ModelFigures(
+        name=path.stem,
+        outcome=status.outcome,
+        hardware=hardware,
+        search_minutes=status.spent.minutes,
+        optimize_minutes=took if fresh else None,
+        measured=_race(path, files, progress) if files else None,
+    )
+
+
+def _race(path: Path, files: Files, progress: Progress) -> Measured:
+    with (
+        tempfile.TemporaryDirectory(prefix="autokernel-patched-") as root,
+        Worker(_FIELD, contained=True, keeps_caches=True, projects=[path.parent]) as field,
+    ):
+        field.call("load", write_patched_copy(path, files, Path(root)), timeout_s=_LIMIT_S)
+        if fault := field.call("check", timeout_s=_LIMIT_S):
+            raise SetupError(f"The patched model failed its check: {fault}")
+        skipped = {}
+        for name in field.call("baseline_names", timeout_s=_LIMIT_S):
+            try:
+                with progress.step(f"Preparing {name}"):
+                    field.call("add_baseline", name, timeout_s=_LIMIT_S)
+            except WorkerError as error:
+                if not field.alive:
+                    raise
+                skipped[name] = str(error).strip().splitlines()[-1]
+        with progress.step(f"Racing {path.stem} against all of them"):
+            return Measured(
+                race=field.call("race", skipped, timeout_s=_LIMIT_S),
+                floor_ms=field.call("floor_ms", timeout_s=_LIMIT_S),
+                native_share=field.call("native_share", timeout_s=_LIMIT_S),
+                peak_bytes=field.call("peaks", timeout_s=_LIMIT_S),
+            )
