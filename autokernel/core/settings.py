@@ -33,7 +33,7 @@ class Settings(Record):
     playbooks: tuple[Path, ...] = ()  # the user's own folders
     region: str | None = None  # "package.module:function": the only problem
     start_from: str | None = None  # the source of the user's own candidate
-    search: str = "map-elites"
+    search: str = "bandit"
     memory: bool = False  # whether winners and lessons are recalled and kept across sessions
     seed: int = 0
 

@@ -72,7 +72,7 @@ def optimize(
     start_from: Annotated[
         Path | None, typer.Option(metavar="KERNEL.py", help="Improve this kernel for Model, or for --region.")
     ] = None,
-    search: Annotated[str, _setting("SEARCH", "refine|map-elites|mcts|bandit", "The policy.")] = "map-elites",
+    search: Annotated[str, _setting("SEARCH", "refine|map-elites|mcts|bandit", "The policy.")] = "bandit",
     memory: Annotated[
         bool, _setting("MEMORY", None, "Start from earlier sessions' winners, and keep these.")
     ] = True,
