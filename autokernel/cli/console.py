@@ -1,5 +1,6 @@
 """Consoles on which text from users and models stays text."""
 
+import os
 import re
 from typing import TYPE_CHECKING
 
@@ -13,8 +14,10 @@ _PIPE_WIDTH = 160
 def make_console(*, stderr: bool = False) -> "Console":
     from rich.console import Console  # a poll of status --json does without it
 
-    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
+    # Under NO_COLOR, Rich would still write bold text and move the cursor.
+    styled = False if os.environ.get("NO_COLOR") else None
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False, force_terminal=styled)
+    if not console.file.isatty():
         console.width = _PIPE_WIDTH
     return console
 

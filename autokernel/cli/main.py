@@ -22,6 +22,7 @@ from autokernel.cli.commands.mcp import mcp
 from autokernel.cli.commands.memory import memory
 from autokernel.cli.commands.optimize import optimize, resume
 from autokernel.cli.commands.profile import profile
+from autokernel.cli.commands.sessions import sessions
 from autokernel.cli.commands.status import status
 from autokernel.cli.commands.task import next_task, submit
 from autokernel.cli.commands.verify import verify
@@ -29,7 +30,6 @@ from autokernel.cli.commands.verify import verify
 app = typer.Typer(
     help="Makes a PyTorch model's inference faster than torch.compile, as a patch that is checked and timed.",
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,  # Rich's help takes longer to import than all the rest
     pretty_exceptions_enable=False,
 )
@@ -42,6 +42,7 @@ for command in (optimize, resume, export, status, profile, check, verify, diagno
     app.command()(command)
 for benchmark in (models, kernelbench, agents, gpu, mutants, timer, search, slots):
     bench.command()(benchmark)
+app.command()(sessions)
 task.command("next")(next_task)
 task.command()(submit)
 app.add_typer(task, name="task")

@@ -39,9 +39,9 @@ class ModelVerdict(Record):
 
 def tell_memory(extra_bytes: Mapping[str, int]) -> str:
     uses = {"prepared_weights": "prepared weights", "cuda_graphs": "CUDA graphs"}
-    parts = [f"{_amount(size)} for {uses.get(use, use)}" for use, size in extra_bytes.items() if size]
+    parts = [f"{tell_bytes(size)} for {uses.get(use, use)}" for use, size in extra_bytes.items() if size]
     return ", ".join(parts) or "no extra memory"
 
 
-def _amount(size: int) -> str:
+def tell_bytes(size: int) -> str:
     return f"{size / 1e6:,.1f} MB" if size >= 100_000 else f"{size:,} bytes"

@@ -72,11 +72,15 @@ def status(path: Path | None) -> Status:
         return describe(session, running=session.folder.has_writer())
 
 
+def state_of(session: Session, *, running: bool) -> State:
+    return "running" if running else "finished" if session.finished else "stopped"
+
+
 def describe(session: Session, *, running: bool) -> Status:
     return Status(
         session=session.folder.path,
         model=session.settings.model_path,
-        state="running" if running else "finished" if session.finished else "stopped",
+        state=state_of(session, running=running),
         spent=replace(session.ledger.spent),
         cost_known=session.settings.llm is None or session.scheduler.limits.dollars is not None,
         hotspots=tuple(_describe_front(front, session.ledger) for front in session.ledger.fronts.values()),

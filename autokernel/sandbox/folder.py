@@ -37,6 +37,15 @@ def inductor_cache() -> Path:
     return Path(tempfile.gettempdir()).resolve() / f"torchinductor_{user}"
 
 
+def lasting_caches() -> list[Path]:
+    """Those that are autokernel's alone. Inductor's own is shared with the user's other programs."""
+    return [user_build_cache(), _contained(user_build_cache()), _contained(inductor_cache())]
+
+
+def _contained(cache: Path) -> Path:
+    return cache.with_name(f"{cache.name}-contained")
+
+
 def keep_caches(folder: Path, environment: Mapping[str, str]) -> dict[Path, Path]:
     """Where a furnished worker's compilers write, and the lasting folder to mount at each of those places.
 
@@ -44,10 +53,7 @@ def keep_caches(folder: Path, environment: Mapping[str, str]) -> dict[Path, Path
     """
     inductor, built = inductor_cache(), user_build_cache(environment)
     (folder / "tmp" / inductor.name).symlink_to(inductor)
-    mounts = {
-        inductor: inductor.with_name(f"{inductor.name}-contained"),
-        build_cache(folder): built.with_name(f"{built.name}-contained"),
-    }
+    mounts = {inductor: _contained(inductor), build_cache(folder): _contained(built)}
     for path in (inductor, *mounts.values()):
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
     return mounts

@@ -1,7 +1,9 @@
-"""Tells a full disk from other faults, so that no model or candidate is blamed for it."""
+"""Room on the disk. A full one is told from other faults, so that no model or candidate is blamed."""
 
+import contextlib
 import errno
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -39,3 +41,22 @@ def require_room(session_path: Path | None, failure: str = "") -> None:
                     f"The disk is full: cannot write in {place} ({error.strerror}). Free some space there"
                     + (", then go on with autokernel resume." if session_path else ".")
                 ) from error
+
+
+def bytes_in(path: Path) -> int:
+    """Of a file, or of the files in a folder. No link is followed."""
+    total = 0
+    inside = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
+    for file in inside if _is_folder(path) else [path]:
+        with contextlib.suppress(FileNotFoundError):  # a run may be removing it
+            total += file.lstat().st_size
+    return total
+
+
+def delete(path: Path) -> None:
+    """A file, a folder or a link, but not what the link leads to."""
+    shutil.rmtree(path) if _is_folder(path) else path.unlink(missing_ok=True)
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()

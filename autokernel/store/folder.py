@@ -15,6 +15,8 @@ from typing import Self
 import platformdirs
 
 from autokernel.core.errors import SetupError
+from autokernel.core.record import digest
+from autokernel.store.disk import delete
 
 _PATIENCE_S = 1.0  # a reader holds the lock for an instant, to see whether it is free
 
@@ -71,6 +73,16 @@ class SessionFolder:
     def _lock_path(self) -> Path:
         return self.path / "session.lock"
 
+    @property
+    def is_in_state_folder(self) -> bool:
+        return self.path.parent == (_state_path() / "sessions").resolve()
+
+    def own_paths(self) -> list[Path]:
+        """All that a session may put in its folder, which the user may share with other files."""
+        folders = (self.problems_path, self.tasks_path, self.path / "session.model")
+        journal = self.path / f"{self.log_path.name}-journal"
+        return [*filter(Path.is_dir, folders), self.output_path, self.log_path, journal, self._lock_path]
+
     def command(self, *words: str) -> str:
         """A command on this session, to paste into a shell."""
         return shlex.join(["autokernel", *words, str(self.path)])
@@ -108,9 +120,28 @@ class SessionFolder:
         shutil.rmtree(self.problems_path, ignore_errors=True)
         self.log_path.unlink(missing_ok=True)
         self._lock_path.unlink(missing_ok=True)
-        if self.path.parent == _state_path().resolve() / "sessions":
+        _link_to(self.path).unlink(missing_ok=True)
+        if self.is_in_state_folder:
             with contextlib.suppress(OSError):
                 self.path.rmdir()
+
+    def remove(self) -> None:
+        """Like `discard`, for a session that this process is not running, and with all that it holds."""
+        with self.locked():
+            for path in self.own_paths():
+                delete(path)
+            self.discard()
+
+
+def known_sessions() -> list[SessionFolder]:
+    """Those in the state folder, and those that were started or continued elsewhere and are still there."""
+    places = [
+        *_state_path().glob("sessions/*"),
+        *_state_path().glob("elsewhere/*"),
+        *filter(None, [latest()]),
+    ]
+    folders = dict.fromkeys(SessionFolder(place.resolve()) for place in places)
+    return [folder for folder in folders if os.path.isfile(folder.log_path)]
 
 
 def latest() -> Path | None:
@@ -122,7 +153,18 @@ def set_latest(path: Path | None) -> None:
     link = _state_path() / "latest"
     if path is None:
         link.unlink(missing_ok=True)
-    elif path != latest():
+        return
+    _point(link, path)
+    if not SessionFolder(path).is_in_state_folder:
+        _point(_link_to(path), path)
+
+
+def _link_to(session_elsewhere: Path) -> Path:
+    return _state_path() / "elsewhere" / digest(os.fsencode(session_elsewhere))
+
+
+def _point(link: Path, path: Path) -> None:
+    if not link.is_symlink() or link.readlink() != path:
         link.parent.mkdir(parents=True, exist_ok=True)
         draft = link.with_suffix(f".{os.getpid()}")
         draft.unlink(missing_ok=True)
