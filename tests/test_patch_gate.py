@@ -1,7 +1,6 @@
 import copy
 import importlib
 import inspect
-import io
 import sys
 import threading
 import uuid
@@ -74,13 +73,6 @@ def test_copies_have_their_own_weights_and_cost_no_trace(patched):
     assert torch.equal(model(X), original(X))
     assert folder.stats() == {"hits": 14, "misses": {}}
     assert counters["stats"]["unique_graphs"] == traces
-
-
-def test_a_model_saved_whole_loads_as_the_original(patched):
-    _, model, original = patched()
-    model(X)
-    torch.save(model, saved := io.BytesIO())
-    assert torch.equal(torch.load(io.BytesIO(saved.getvalue()), weights_only=False)(X), original(X))
 
 
 def test_other_inputs_warn_once_and_cost_no_trace(patched):

@@ -60,7 +60,7 @@ def folder_files(
         "extra_memory": extra_bytes and tell_memory(extra_bytes),
         "needs_nvcc": any("cuda_source=" in text for text in kernel_files.values()),
     }
-    own = {name: render(name, **values) for name in ("README.md", "__init__.py", "load.py")}
+    own = {name: render(name, **values) for name in ("README.md", "__init__.py", "load.py", "build.py")}
     return {**own, **kernel_files, **runtime_files()}
 
 

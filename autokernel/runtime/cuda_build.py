@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .build import INCLUDE, BuildError, cache_folder
+from .build import BUILT_AHEAD, INCLUDE, BuildError, cache_folder
 
 FLAGS = ("-std=c++17", "-O3", "--expt-relaxed-constexpr")
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)")
@@ -59,13 +59,19 @@ def find_nvcc() -> str:
 @functools.cache
 def build_cuda(source: str, architecture: str) -> Binary:
     """`architecture` is such as sm_90."""
-    nvcc = find_nvcc()
-    digest = hashlib.sha256("\n".join([_build_inputs(nvcc), architecture, source]).encode()).hexdigest()
-    entry = cache_folder() / f"{digest[:24]}-{architecture}"
-    if not (entry / "kernel.cubin").exists():
+    entry = BUILT_AHEAD / _entry_name(source, architecture)
+    if not _is_whole(entry):
+        entry = cache_folder() / _entry_name(source, architecture, _version(find_nvcc()))
         _compile(source, architecture, entry)
     ptx, report = ((entry / name).read_text(encoding="utf-8") for name in ("kernel.ptx", "report.txt"))
     return Binary(architecture, (entry / "kernel.cubin").read_bytes(), ptx, report)
+
+
+def build_cuda_ahead(source: str, architecture: str) -> Path:
+    """Its name leaves out nvcc's version, which cannot be asked for where it runs."""
+    entry = BUILT_AHEAD / _entry_name(source, architecture)
+    _compile(source, architecture, entry)
+    return entry
 
 
 def run_nvcc(source: str, options: Sequence[str], architecture: str, folder: str | None) -> Binary:
@@ -88,6 +94,8 @@ def run_nvcc(source: str, options: Sequence[str], architecture: str, folder: str
 
 
 def _compile(source: str, architecture: str, entry: Path) -> None:
+    if _is_whole(entry):
+        return
     entry.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
         Path(folder, "kernel.cu").write_text(source, encoding="utf-8")
@@ -103,8 +111,20 @@ def _compile(source: str, architecture: str, entry: Path) -> None:
             Path(folder, name).replace(entry / name)
 
 
+def _is_whole(entry: Path) -> bool:
+    return (entry / "kernel.cubin").exists()
+
+
+def _entry_name(source: str, architecture: str, nvcc_version: str = "") -> str:
+    inputs = [nvcc_version, *FLAGS, *_headers(), architecture, source]
+    return hashlib.sha256("\n".join(inputs).encode()).hexdigest()[:24] + f"-{architecture}"
+
+
 @functools.cache
-def _build_inputs(nvcc: str) -> str:
-    version = subprocess.run([nvcc, "--version"], capture_output=True, text=True, errors="replace").stdout
-    headers = [path.read_text(encoding="utf-8") for path in sorted(INCLUDE.rglob("*.cuh"))]
-    return "\n".join([version, *FLAGS, *headers])
+def _version(nvcc: str) -> str:
+    return subprocess.run([nvcc, "--version"], capture_output=True, text=True, errors="replace").stdout
+
+
+@functools.cache
+def _headers() -> list[str]:
+    return [path.read_text(encoding="utf-8") for path in sorted(INCLUDE.rglob("*.cuh"))]

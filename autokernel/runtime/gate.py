@@ -7,7 +7,7 @@ import inspect
 import itertools
 import os
 import threading
-import types
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -15,28 +15,28 @@ import torch
 from torch.nn.modules import module as global_hooks
 from torch.utils._pytree import tree_leaves
 
+from .dynamo import DynamoBackend, compile_entry
 from .fingerprint import call_signature
 from .hooks import Hooks, HookWatch
 from .importable import make_importable
-from .kernel_set import GraphFunction, KernelSet
-from .miss import Miss
-
-DynamoBackend = Callable[[torch.fx.GraphModule, list[Any]], GraphFunction]
+from .kernel_set import KernelSet
+from .miss import Miss, MissWarning
+from .pickling import reduce_gate
 
 _first_call = threading.RLock()
 
 
 def trace(model: torch.nn.Module, backend: DynamoBackend) -> Callable[..., Any]:
     """`model.forward` under Dynamo, with static shapes. Capture and the patch see the same graphs."""
-    return functools.partial(_compile_entry(backend), model.forward)
+    return functools.partial(compile_entry(backend), model.forward)
 
 
-def install(model: torch.nn.Module, kernels: KernelSet, kind: "type[Gate] | None" = None) -> None:
+def install(model: torch.nn.Module, kernels: KernelSet, kind: "type[Gate]") -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"apply() needs a torch.nn.Module, not a {type(model).__name__}")
     if getattr(model.forward, "kernels", None) is not kernels:
         uninstall(model)
-        model.forward = (kind or Gate)(model, model.forward, kernels, HookWatch(model).hooks())
+        model.forward = kind(kernels, model.forward, model, HookWatch(model).hooks())
 
 
 def uninstall(model: torch.nn.Module) -> None:
@@ -48,8 +48,9 @@ def uninstall(model: torch.nn.Module) -> None:
 
 
 class Gate:
-    def __init__(self, model: torch.nn.Module, forward: Any, kernels: KernelSet, own_hooks: Hooks) -> None:
-        functools.update_wrapper(self, forward, updated=())
+    def __init__(self, kernels: KernelSet, forward: Any, model: torch.nn.Module, own_hooks: Hooks) -> None:
+        # torch.export reads `forward.__code__`.
+        functools.update_wrapper(self, forward, (*functools.WRAPPER_ASSIGNMENTS, "__code__"), updated=())
         self.model = model
         self.original = forward
         self.kernels = kernels
@@ -58,34 +59,33 @@ class Gate:
         self._hooked_places = tuple(place for place, _ in own_hooks)
         self._hook_watch: HookWatch | None = None  # made later: a deep copy's model is not whole yet
         self._parameters = inspect.signature(forward)
+        self._untraceable: dict[Hashable, Miss] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or _is_on("AUTOKERNEL_DISABLE"):
+        if torch.compiler.is_dynamo_compiling():
+            _tell_of_compiling(self.kernels.package)
             return self.original(*args, **kwargs)
-        signature = self._signature(args, kwargs)
-        miss = self._refusal(signature, (args, kwargs))
+        if _is_on("AUTOKERNEL_DISABLE"):
+            return self.original(*args, **kwargs)
+        try:
+            signature = self._signature(args, kwargs)
+            miss = self._refusal(signature, (args, kwargs))
+        except AttributeError as error:  # some of what the gate asks torch is private
+            miss = _unknown_torch(error)
         if miss is not None:
             self._report(miss)
             return self.original(*args, **kwargs)
         with self.kernels.recording() as record:
-            try:
-                result = self._run_traced(signature, args, kwargs)
-            except torch._dynamo.exc.TorchDynamoException as error:
-                if record.graphs:  # running the model again would repeat their effects
-                    raise
-                self._report(Miss("graph", f"Dynamo cannot trace this call ({type(error).__name__})"))
-                return self.original(*args, **kwargs)
-        miss = record.miss if record.graphs else Miss("graph", "Dynamo did not trace this call")
-        if miss is not None:
-            self._report(miss)
+            result = self._run_traced(signature, args, kwargs)
+        if record.miss or not record.graphs:
+            self._report(record.miss or Miss("graph", "Dynamo did not trace this call"))
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Gate":
-        return type(self)(*copy.deepcopy((self.model, self.original), memo), self.kernels, self._own_hooks)
+        return type(self)(self.kernels, *copy.deepcopy((self.original, self.model), memo), self._own_hooks)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Native code cannot be pickled: a model that is saved whole loads as the original."""
-        return getattr, (self.model, "forward")
+        return reduce_gate(self.kernels.package, self.original, self.model, self._own_hooks)
 
     def _signature(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """The same whether an input comes by position or by keyword."""
@@ -121,17 +121,40 @@ class Gate:
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
         )
+        record = self.kernels.record
+        if not (miss := self._untraceable.get(key)):
+            try:
+                return self._enter(key, args, kwargs)
+            except _NoTraceError as error:
+                miss = error.args[0]
+        result = self.original(*args, **kwargs)
+        record.miss = self._untraceable[key] = miss  # the call was sound, so another trace would fail too
+        return result
+
+    def _enter(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         entries = self.kernels.entries
         if key not in entries:
             with _first_call:
                 if key not in entries:
-                    make_importable(self.model)
-                    entry = _compile_entry(self.kernels.backend)
                     try:
-                        return entry(self.original, *args, **kwargs)
+                        make_importable(self.model)
+                        entry = compile_entry(self.kernels.backend)
+                    except Exception as error:
+                        raise _NoTraceError(_unknown_torch(error)) from error
+                    try:
+                        return self._call_entry(entry, args, kwargs)
                     finally:
                         entries[key] = entry
-        return entries[key](self.original, *args, **kwargs)
+        return self._call_entry(entries[key], args, kwargs)
+
+    def _call_entry(self, entry: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return entry(self.original, *args, **kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            if self.kernels.record.graphs:  # running the model again would repeat their effects
+                raise
+            reason = f"Dynamo cannot trace this call ({type(error).__name__})"
+            raise _NoTraceError(Miss("graph", reason)) from error
 
     def _report(self, miss: Miss) -> None:
         if miss.kind == "graph" and any(module.training for module in self.model.modules()):
@@ -139,14 +162,24 @@ class Gate:
         self.kernels.count_miss(miss, strict=_is_on("AUTOKERNEL_STRICT"))
 
 
-def _compile_entry(backend: DynamoBackend) -> Callable[..., Any]:
-    # Dynamo keeps its cache, and counts recompiles, per code object: each entry gets its own.
-    entry = types.FunctionType(_enter.__code__.replace(), globals())
-    return torch.compile(entry, backend=backend, dynamic=False)
+class _NoTraceError(Exception):
+    """Holds the miss. None of the model has run."""
 
 
-def _enter(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return forward(*args, **kwargs)
+def _unknown_torch(error: Exception) -> Miss:
+    return Miss("torch", f"torch {torch.__version__} does not work as expected here: {error!r}")
+
+
+def _tell_of_compiling(package: str) -> None:
+    if not _is_on("AUTOKERNEL_DISABLE"):
+        message = (
+            f"{package} runs the original code under torch.compile; call the model itself for its kernels"
+        )
+        warnings.warn(message, MissWarning, stacklevel=1)
+
+
+# Dynamo runs it while tracing, and adds nothing to the graph. The decorator for that would import Dynamo.
+_tell_of_compiling._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _is_on(variable: str) -> bool:

@@ -35,6 +35,7 @@ class GraphProgram:
         )
         self._results = [None if name is None else program.outputs.index(name) for name in results]
         self._written_inputs = [place for place, name in enumerate(program.inputs) if name in written]
+        self.writes_to_arguments = bool(written)
         self._replay = replay
         self._replayers: weakref.WeakKeyDictionary[Binding, Replayer] = weakref.WeakKeyDictionary()
         self._last_sharing: tuple[list[int], bool] = [], False

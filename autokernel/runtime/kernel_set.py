@@ -13,13 +13,17 @@ import torch
 
 from .build import BuildError
 from .chip import wrong_cpu, wrong_gpu
+from .dynamo import GraphFunction
 from .fingerprint import fingerprint
 from .graph import GraphProgram
 from .memory import scratch_bytes
-from .miss import Miss, MissError, MissWarning
+from .miss import Miss, MissError, MissWarning, failed_build
 from .native import load_team
 
-GraphFunction = Callable[..., Any]
+_OTHER_GRAPH = (
+    "this call's graph differs from the verified ones. If the model, its adapters or a library have changed, "
+    "run autokernel optimize again"
+)
 
 
 @dataclass
@@ -50,16 +54,22 @@ class KernelSet:
         self.entries: dict[Hashable, Callable[..., Any]] = {}  # the gates' traced functions
         self.unknown_graphs: set[str] = set()
         self.first_misses: dict[str, Miss] = {}  # by kind
-        self._package = package
+        self.package = package
         self._graphs = graphs
         self._plain_graphs = plain_graphs
         self._signatures = signatures
         self._loaded: dict[str, GraphFunction | Miss] = {}
+        self._proven: set[str] = set()  # the graphs whose kernels have run
         self._wrong_cpu = None if target else wrong_cpu(vector_isa)
         self._hits = 0
         self._misses: Counter[str] = Counter()
         self._counting = threading.Lock()
         self._thread = threading.local()
+
+    @property
+    def record(self) -> CallRecord:
+        """Of the call that this thread is in."""
+        return self._thread.record
 
     def stats(self) -> dict[str, Any]:
         """Calls that ran kernels, and calls that ran original code, by kind of miss."""
@@ -86,9 +96,9 @@ class KernelSet:
             first = miss.kind not in self.first_misses
             self.first_misses.setdefault(miss.kind, miss)
         if strict:
-            raise MissError(f"{self._package} cannot use its kernels ({miss.kind}): {miss.reason}")
+            raise MissError(f"{self.package} cannot use its kernels ({miss.kind}): {miss.reason}")
         if first:
-            message = f"{self._package} runs the original code ({miss.kind}): {miss.reason}"
+            message = f"{self.package} runs the original code ({miss.kind}): {miss.reason}"
             warnings.warn(message, MissWarning, stacklevel=6)
 
     @contextlib.contextmanager
@@ -117,18 +127,26 @@ class KernelSet:
             found = refusal or self._find(name)
             if isinstance(found, GraphProgram) and found.writes_to_shared_memory(args):
                 found = Miss("inputs", "the model writes to a tensor that shares memory with another")
-            record = self._thread.record
+            record = self.record
             record.graphs += 1
-            if callable(found):
-                try:
-                    results = found(*args)
-                except BuildError as error:  # a GPU's kernels are built at their first launch
-                    found = self._loaded[name] = Miss("build", str(error))
-                else:
-                    record.ran_kernels = True
-                    return results
-            record.miss = record.miss or found
-            return graph_module.forward(*args)
+            if not callable(found):
+                record.miss = record.miss or found
+                return graph_module.forward(*args)
+            try:
+                results = found(*args)
+            except Exception as error:
+                # A GPU's kernels are built at their first launch, and Triton fails in ways of its own.
+                may_repeat = name not in self._proven and not getattr(found, "writes_to_arguments", False)
+                if not (may_repeat or isinstance(error, BuildError)):
+                    raise
+                miss = failed_build(error)
+            else:
+                self._proven.add(name)
+                record.ran_kernels = True
+                return results
+            results = graph_module.forward(*args)  # this raises too if the inputs were at fault
+            record.miss = self._loaded[name] = miss
+            return results
 
         return run
 
@@ -137,12 +155,12 @@ class KernelSet:
             return None
         if name not in self._graphs:
             self.unknown_graphs.add(name)
-            return Miss("graph", "this call's graph differs from the verified ones")
+            return Miss("graph", _OTHER_GRAPH)
         if name not in self._loaded:
             try:
                 if not self._target:
                     load_team()  # or a missing compiler would show only in the middle of a call
-                self._loaded[name] = importlib.import_module(f"{self._package}.graph_{name}").load()
-            except (BuildError, ImportError, OSError) as error:
-                self._loaded[name] = Miss("build", str(error))
+                self._loaded[name] = importlib.import_module(f"{self.package}.graph_{name}").load()
+            except Exception as error:
+                self._loaded[name] = failed_build(error)
         return self._loaded[name]

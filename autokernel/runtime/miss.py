@@ -16,3 +16,7 @@ class MissError(RuntimeError):
 
 class MissWarning(UserWarning):
     """The first miss of its kind."""
+
+
+def failed_build(error: Exception) -> Miss:
+    return Miss("build", f"{type(error).__name__}: {error}")

@@ -21,9 +21,13 @@ def address_of(library: ctypes.CDLL, function: str) -> int:
     return ctypes.cast(library[function], ctypes.c_void_p).value or 0
 
 
+def team_source() -> str:
+    return Path(__file__).with_name("team.cpp").read_text(encoding="utf-8")
+
+
 @functools.cache
 def load_team() -> tuple[ctypes.CDLL, Table]:
-    team = ctypes.CDLL(str(build(Path(__file__).with_name("team.cpp").read_text(encoding="utf-8"))))
+    team = ctypes.CDLL(str(build(team_source())))
     team.checksum.restype = ctypes.c_uint64
     torch_library = ctypes.CDLL(torch._C.__file__)
     names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")

@@ -11,12 +11,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from . import gate, watch
-from .build import BuildError
 from .chip import wrong_gpu
 from .fingerprint import call_signature
 from .interception import Interception, definition, find_function, interception_of, is_plain, is_users
-from .kernel_set import CallRecord, KernelSet
-from .miss import Miss
+from .kernel_set import KernelSet
+from .miss import Miss, failed_build
 from .native import load_team
 
 
@@ -33,6 +32,8 @@ def model_settings(model: torch.nn.Module) -> str:
         (type(each).__name__ if each is not model else "", *sorted(filter(_is_setting, vars(each).items())))
         for each in model.modules()
     ]
+    # An adapter may take over a layer's forward, and show in nothing else.
+    layers += [(name,) for name, each in model.named_modules() if name and "forward" in vars(each)]
     return f"{layers} {call_signature((), model.state_dict())}"
 
 
@@ -49,10 +50,6 @@ class Substitutes(KernelSet):
     modules: ClassVar[Mapping[str, str]]
     init_inputs: ClassVar[Sequence[Any]]
 
-    @property
-    def record(self) -> CallRecord:
-        return self._thread.record
-
     def build(self, signature: str, tensors: Sequence[torch.Tensor]) -> torch.nn.Module | Miss:
         if signature not in self.modules:
             return Miss("inputs", f"no kernel was verified for {signature[:300]}")
@@ -60,11 +57,11 @@ class Substitutes(KernelSet):
             return miss
         try:
             load_team()
-            module = importlib.import_module(f"{self._package}.kernels.{self.modules[signature]}")
+            module = importlib.import_module(f"{self.package}.kernels.{self.modules[signature]}")
             with torch.random.fork_rng(devices=[]):
                 return module.ModelNew(*self.init_inputs).to(tensors[0].device).eval()
-        except (BuildError, ImportError, OSError) as error:
-            return Miss("build", str(error))
+        except Exception as error:
+            return failed_build(error)
 
 
 class SubstitutingGate(gate.Gate):
@@ -149,6 +146,3 @@ class SubstitutingGate(gate.Gate):
             return None
         record.ran_kernels = True
         return found
-
-
-install = functools.partial(gate.install, kind=SubstitutingGate)
