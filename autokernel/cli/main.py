@@ -7,6 +7,7 @@ import sys
 import typer
 
 from autokernel.cli.commands.bench_agents import agents
+from autokernel.cli.commands.bench_dashboard import open_dashboard
 from autokernel.cli.commands.bench_gpu import gpu
 from autokernel.cli.commands.bench_kernelbench import kernelbench
 from autokernel.cli.commands.bench_models import models
@@ -15,6 +16,7 @@ from autokernel.cli.commands.bench_search import search
 from autokernel.cli.commands.bench_slots import slots
 from autokernel.cli.commands.bench_timer import timer
 from autokernel.cli.commands.check import check
+from autokernel.cli.commands.dashboard import dashboard, report
 from autokernel.cli.commands.diagnose import diagnose
 from autokernel.cli.commands.doctor import doctor
 from autokernel.cli.commands.export import export
@@ -40,9 +42,11 @@ bench = typer.Typer(help="Measure autokernel itself.", no_args_is_help=True, ric
 
 for command in (optimize, resume, export, status, profile, check, verify, diagnose, doctor, mcp, memory):
     app.command()(command)
+for command in (sessions, dashboard, report):
+    app.command()(command)
 for benchmark in (models, kernelbench, agents, gpu, mutants, timer, search, slots):
     bench.command()(benchmark)
-app.command()(sessions)
+bench.command("dashboard")(open_dashboard)
 task.command("next")(next_task)
 task.command()(submit)
 app.add_typer(task, name="task")

@@ -1,0 +1,91 @@
+"""A session that follows its log, and keeps what the search itself forgets: when, and at what cost."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from autokernel.core import events
+from autokernel.core.dialogue import Advice, Role
+from autokernel.core.events import Event, Replied
+from autokernel.pipeline.session import Session
+from autokernel.search.candidate import Candidate
+from autokernel.store.folder import SessionFolder
+from autokernel.store.log import Log
+
+
+class Lead(NamedTuple):
+    """A timed candidate became its hotspot's best."""
+
+    minutes: float
+    candidate: Candidate
+
+
+class _LogTail(Log):
+    """`events` gives only those that it has not given before."""
+
+    given = 0
+
+    def events(self) -> list[Event]:
+        if not self._format:
+            return []
+        with self._told():  # a temporary view hides the table from this connection, and writes no file
+            self._db.executescript(
+                "PRAGMA temp_store = MEMORY; DROP VIEW IF EXISTS temp.events;"
+                f"CREATE TEMP VIEW events AS SELECT * FROM main.events WHERE position > {self.given};"
+            )
+        news = super().events()
+        self.given += len(news)
+        return news
+
+
+class History(Session):
+    def __init__(self, folder: SessionFolder, log: Log) -> None:
+        self.length = 0  # in events
+        self.minutes: dict[int, float] = {}  # of search, when each candidate was last evaluated
+        self.leads: defaultdict[str, list[Lead]] = defaultdict(list)  # by hotspot, on this hardware
+        self.replies: defaultdict[int, list[Replied]] = defaultdict(list)  # by request
+        self.followed: dict[int, Advice] = {}  # by request: the advice on its parent
+        self.calls: Counter[Role] = Counter()
+        self.dollars: defaultdict[Role, float] = defaultdict(float)
+        self.candidates_at_race = 0
+        self.running = folder.has_writer()
+        super().__init__(folder, log)
+
+    def catch_up(self) -> None:
+        # Asked first: a run that ends in between must not look stopped short of its last events.
+        self.running = self.folder.has_writer()
+        for event in self.log.events():
+            self._apply(event)
+
+    def _apply(self, event: Event) -> None:
+        super()._apply(event)
+        self.length += 1
+        match event:
+            case events.Evaluated():
+                self._note_evaluation(self.ledger.candidates[event.number])
+            case events.Advised():
+                self.followed[event.number] = event.advice
+            case Replied():
+                self.replies[event.number].append(event)
+                self.calls[event.role] += 1
+                self.dollars[event.role] += event.reply.dollars or 0.0
+            case events.Profiled():
+                self.leads.clear()
+            case events.Raced():
+                self.candidates_at_race = self.ledger.spent.candidates
+
+    def _note_evaluation(self, candidate: Candidate) -> None:
+        hotspot, minutes = candidate.request.hotspot, self.ledger.spent.minutes
+        self.minutes[candidate.number] = minutes
+        if candidate.timing and self.ledger.fronts[hotspot].archive.best is candidate:
+            self.leads[hotspot].append(Lead(minutes, candidate))
+
+
+@contextmanager
+def read_history(path: Path | None) -> Iterator[History]:
+    """The given session or the latest."""
+    folder = SessionFolder.find(path)
+    with closing(_LogTail(folder.log_path)) as log:
+        yield History(folder, log)
