@@ -34,6 +34,7 @@ from autokernel.dashboard.pages import Pages
 from autokernel.dashboard.server import listen, make_app
 from autokernel.harness.race import summarise
 from autokernel.pipeline.session import read_session
+from autokernel.pipeline.status import describe
 from autokernel.store.folder import SessionFolder
 
 
@@ -219,7 +220,9 @@ def test_colours_and_diffs_keep_the_text():
 @pytest.mark.parametrize("search", ["map-elites", "mcts", "bandit"])
 def test_every_page_of_a_search_renders(tmp_path, search):
     world = World(tmp_path, llm=LLM, search=search).run(width=3)
-    pages = Pages(History(world.session.folder, world.session.log))
+    history = History(world.session.folder, world.session.log)
+    assert describe(history, running=False) == describe(world.session, running=False)
+    pages = Pages(history)
     assert all(f"Candidate {n} " in pages.page(f"candidate/{n}") for n in world.ledger.candidates)
     hotspots = "".join(pages.page(f"hotspot/{name}") for name in world.ledger.fronts)
     assert ("Tree of intentions" in hotspots) == (search == "mcts")

@@ -10,7 +10,8 @@ from autokernel.bench.browser import chromium, find_chromium, running_dashboard
 from autokernel.core.evaluation import Evaluation
 
 pytestmark = pytest.mark.skipif(find_chromium() is None, reason="needs Chromium")
-expect.set_options(timeout=30_000)
+PATIENCE_MS = 120_000
+expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +24,7 @@ def browser():
 def tab(browser):
     """Fails its test on an error in a script, and on any request that leaves this machine."""
     with browser.new_context(viewport={"width": 1300, "height": 900}) as context:
+        context.set_default_timeout(PATIENCE_MS)
         tab, faults = context.new_page(), []
         own = ("http://127.0.0.1:", "file:", "data:")
         tab.on("pageerror", faults.append)

@@ -11,6 +11,7 @@ from autokernel.core.dialogue import Advice, Role
 from autokernel.core.events import Event, Replied
 from autokernel.pipeline.session import Session
 from autokernel.search.candidate import Candidate
+from autokernel.search.policy import Policy
 from autokernel.store.folder import SessionFolder
 from autokernel.store.log import Log
 
@@ -40,7 +41,14 @@ class _LogTail(Log):
         return news
 
 
+class _Resting(Policy):
+    def record(self, candidate: Candidate) -> None:
+        pass
+
+
 class History(Session):
+    """Only to be read: its scheduler cannot propose."""
+
     def __init__(self, folder: SessionFolder, log: Log) -> None:
         self.length = 0  # in events
         self.minutes: dict[int, float] = {}  # of search, when each candidate was last evaluated
@@ -73,8 +81,16 @@ class History(Session):
                 self.dollars[event.role] += event.reply.dollars or 0.0
             case events.Profiled():
                 self.leads.clear()
+                self._rest_policies()
             case events.Raced():
                 self.candidates_at_race = self.ledger.spent.candidates
+
+    def _rest_policies(self) -> None:
+        """Teaching them is a large part of a replay, and only those with a tree have something to show."""
+        for front in self.ledger.fronts.values():
+            for lane, policy in front.policies.items():
+                if not policy.outline():
+                    front.policies[lane] = _Resting(policy.ground, policy.pair)
 
     def _note_evaluation(self, candidate: Candidate) -> None:
         hotspot, minutes = candidate.request.hotspot, self.ledger.spent.minutes

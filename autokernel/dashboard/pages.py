@@ -16,6 +16,7 @@ from autokernel.dashboard.coverage import coverage_of
 from autokernel.dashboard.grid import grid_of
 from autokernel.dashboard.history import History
 from autokernel.dashboard.listing import diff_hunks, source_lines
+from autokernel.pipeline.outcome import left_to_pytorch
 from autokernel.pipeline.status import describe
 from autokernel.search.candidate import Candidate
 from autokernel.search.front import Front
@@ -98,6 +99,9 @@ class Pages:
             contenders=race and answer.contenders(race),
             rounds=race and answer.rounds(race),
             extra_memory=race and race.extra_bytes and tell_memory(race.extra_bytes),
+            reasons=left_to_pytorch(history)
+            if history.finished
+            else history.profile and history.profile.notes,
             fronts=fronts,
             charted=charted,
             progress=charts.progress(history, charted),
