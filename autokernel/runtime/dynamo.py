@@ -15,7 +15,6 @@ DynamoBackend = Callable[[torch.fx.GraphModule, list[Any]], GraphFunction]
 
 def compile_entry(backend: DynamoBackend) -> Callable[..., Any]:
     """A function of `(forward, *args, **kwargs)` that calls `forward` under Dynamo, with static shapes."""
-    _allow_a_read_only_disk()
     # Dynamo keeps its cache, and counts recompiles, per code object: each entry gets its own.
     entry = types.FunctionType(_enter.__code__.replace(), globals())
     return torch.compile(entry, backend=backend, dynamic=False)
@@ -25,7 +24,7 @@ def _enter(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-def _allow_a_read_only_disk() -> None:
+def allow_a_read_only_disk() -> None:
     """Importing Dynamo takes a temporary folder and a cache folder, though tracing writes to neither."""
     try:
         tempfile.gettempdir()
