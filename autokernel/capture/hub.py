@@ -1,6 +1,5 @@
 """Reads from a Hugging Face model's configuration how to build it and what it takes. Lives in a Worker."""
 
-import contextlib
 import inspect
 import json
 from collections.abc import Iterator, Sequence
@@ -22,13 +21,17 @@ class Hub:
         """`name` is a repository or a folder. `given` inputs change the guessed ones, or add to them."""
         self._name, self._given = name, given
         self._title = f"hf:{name}"
+        self._absent: dict[str, str] = {}  # why, by file
         self._location = f"str({path_expression(Path(name))})" if Path(name).is_dir() else repr(name)
         with user_code(Path(self._title), "reading its configuration"):
             config = self._read("config.json")
             if config is None and (unet := self._read("unet/config.json")):
                 return self._diffusers(unet, 'subfolder="unet"')
             if config is None:
-                raise SetupError(f"{self._title} has no config.json. Write a model file for it.")
+                raise SetupError(
+                    f"Found no config.json for {self._title}: {self._absent['config.json']}\n"
+                    "Check its name and the network, or write a model file for it."
+                )
             if "_class_name" in config:
                 return self._diffusers(config)
             return self._timm(config) if "pretrained_cfg" in config else self._transformers()
@@ -37,10 +40,12 @@ class Hub:
         from huggingface_hub import errors, hf_hub_download
 
         path = Path(self._name, file)
-        with contextlib.suppress(FileNotFoundError, errors.EntryNotFoundError):
+        try:
             path = path if Path(self._name).is_dir() else Path(hf_hub_download(self._name, file))
             return json.loads(path.read_bytes())
-        return None
+        except (FileNotFoundError, errors.EntryNotFoundError) as error:  # also with no network
+            self._absent[file] = " ".join(str(error).split())[:400]
+            return None
 
     def _timm(self, config: dict[str, Any]) -> Recipe:
         import timm  # noqa: F401  so that its absence is told before a file is written

@@ -194,6 +194,7 @@ def _tried_here(result: Result, kernels: ModuleType, model: torch.nn.Module, inp
     if stats["hits"] and not stats["misses"]:
         return replace(result, kernels=kernels)
     why = "; ".join(str(each.message) for each in said if kernels.__name__ in str(each.message))
+    why = why or "AUTOKERNEL_DISABLE is set"
     return replace(result, outcome=f"The kernels won their race, but do not run in this process: {why}.")
 
 
