@@ -42,8 +42,8 @@ bench = typer.Typer(help="Measure autokernel itself.", no_args_is_help=True, ric
 
 for command in (optimize, resume, export, status, profile, check, verify, diagnose, doctor, mcp, memory):
     app.command()(command)
-for command in (sessions, dashboard, report):
-    app.command()(command)
+for view in (sessions, dashboard, report):
+    app.command()(view)
 for benchmark in (models, kernelbench, agents, gpu, mutants, timer, search, slots):
     bench.command()(benchmark)
 bench.command("dashboard")(open_dashboard)
