@@ -15,6 +15,7 @@ from autokernel.core.profile import Ceilings
 from autokernel.harness import gpu_timing, pairing, timing
 from autokernel.harness.candidate import FaultError
 from autokernel.harness.fresh_inputs import Feed
+from autokernel.harness.moving_weights import MovingWeights
 from autokernel.harness.peak_memory import peak_bytes
 from autokernel.harness.timekeeper import Leader, time_candidate
 from autokernel.profiling.floor import floor_ms
@@ -303,3 +304,16 @@ def test_timing_on_a_gpu(kind, region, how):
     assert how in result.policy and "L2 flushed" in result.policy and "TF32 off for matmuls" in result.policy
     assert not result.flags and result.candidate_peak_bytes > 0
     assert all(torch.equal(snapshot, x * 2) for snapshot, (x,) in zip(snapshots, SETS, strict=True))
+
+
+def test_weights_move_to_new_memory_and_keep_their_values():
+    reference, candidate = torch.nn.Linear(4, 3), torch.nn.Linear(4, 3)
+    candidate.weight.data = candidate.weight.data.t().contiguous().t()
+    candidate.register_buffer("scratch", torch.zeros(5))
+    before, scratch = candidate.weight.detach().clone(), candidate.scratch.data_ptr()
+    weights, places = MovingWeights(reference, candidate), set()
+    for _ in range(5):
+        assert weights.move()
+        places |= {reference.weight.data_ptr(), candidate.weight.data_ptr()}
+    assert len(places) == 10 and candidate.scratch.data_ptr() == scratch
+    assert torch.equal(candidate.weight, before) and candidate.weight.stride() == (1, 3)

@@ -13,6 +13,7 @@ from autokernel.harness import gpu_timing, kit
 from autokernel.harness.compare import leaves, same_bits
 from autokernel.harness.copies import copies_needed, in_turn, joined, sets_needed
 from autokernel.harness.fresh_inputs import Feed
+from autokernel.harness.moving_weights import MovingWeights
 from autokernel.harness.peak_memory import peak_bytes
 from autokernel.harness.timing import (
     Samples,
@@ -127,11 +128,10 @@ class Race:
             seconds, snapshots[index] = self._checked_lap(input_sets[index])
             return seconds
 
-        samples = take_turns(
-            {**laps, "candidate": candidate_lap}, _SECONDS, _ROUNDS, _TURN_S, decided=_has_lost
-        )
+        race = functools.partial(take_turns, rounds=_ROUNDS, turn_s=_TURN_S, before_round=self._mover())
+        samples = race({**laps, "candidate": candidate_lap}, _SECONDS, decided=_has_lost)
         if _is_open(samples):
-            more = take_turns(laps, 2 * _SECONDS, _ROUNDS, _TURN_S)
+            more = race(laps, 2 * _SECONDS)
             samples = {name: times + more[name] for name, times in samples.items()}
         _, snapshots[-1] = self._checked_lap(input_sets[-1])
         if _settings() != self._course.settings:
@@ -163,6 +163,19 @@ class Race:
         watch = stopwatch(self._course.device)
         call = functools.partial(self._alone["reference"], *self._feed.fresh())
         return min(turn(functools.partial(watch, call), seconds))
+
+    def _mover(self) -> Callable[[], None]:
+        """Gives both sides' weights other pages. A region's copies lie in many places already."""
+        if self._course.is_region or self._course.device.type != "cpu":
+            return lambda: None
+        weights = MovingWeights(self._course.references(1)[0], self._model)
+
+        def move() -> None:
+            if weights.move():
+                for side in self._sides.values():  # what it prepares from them is not timed
+                    self._call(side)()
+
+        return move
 
     def _prepare_gpu(self) -> list[str]:
         course = self._course

@@ -48,6 +48,7 @@ def take_turns(
     turn_s: float,
     warm_turns: bool = False,
     decided: Callable[[Samples], bool] = lambda samples: False,
+    before_round: Callable[[], object] = lambda: None,
 ) -> Samples:
     """The order rotates, so that nobody always follows the same rival."""
     names = list(laps)
@@ -59,6 +60,7 @@ def take_turns(
         for index in range(rounds.stop):
             if (index >= rounds.start and perf_counter() > deadline) or decided(samples):
                 break
+            before_round()
             shift = index % len(names)
             for name in names[shift:] + names[:shift]:
                 if warm_turns:
