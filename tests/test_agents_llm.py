@@ -318,3 +318,10 @@ def test_no_prompt_quotes_the_users_values(tmp_path, reason):
     for prompt in (*coder_prompts(brief), *judge_prompts(brief, bad)):
         assert not re.search(r"7\.?39|4821", prompt.user)
         assert reason.split()[0] in prompt.user
+
+
+def test_tuned_copies_are_told_apart_by_their_constants(tmp_path):
+    tried = [correct(f'# Tiles\nROWS = {rows}\nTUNABLE = {{"ROWS": [4, 6]}}\n{FILE}') for rows in (4, 6)]
+    ask = Script(block(FILE))
+    LlmCoder(ask).write(make_brief(tmp_path, tried=tuple(tried)))
+    assert all(f'"Tiles", with ROWS={rows}: correct' in ask.prompt.user for rows in (4, 6))

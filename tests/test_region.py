@@ -236,3 +236,15 @@ def test_a_function_of_the_model_file_is_found(project):
 def test_a_region_that_cannot_work_is_named(project, name, cause):
     with pytest.raises(SetupError, match=cause):
         profiled(project[0], name.replace("MODULE", project[1]))
+
+
+def test_attention_on_the_cpu_counts_as_arithmetic(project):
+    model_path, _ = project
+    model_path.write_text(
+        "import torch\n"
+        "class Model(torch.nn.Module):\n"
+        "    def forward(self, q): return torch.nn.functional.scaled_dot_product_attention(q, q, q)\n"
+        "def get_inputs(): return [torch.randn(1, 2, 16, 8)]\n"
+    )
+    [hotspot] = profiled(model_path, "Model").hotspots
+    assert hotspot.flops == 2 * 2 * (2 * 16 * 16 * 8)

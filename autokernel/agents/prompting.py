@@ -12,6 +12,7 @@ from autokernel.agents.diagnosis import bottlenecks, evidence_text
 from autokernel.agents.processor import describe_processor
 from autokernel.agents.redaction import without_values
 from autokernel.agents.roles import Attempt, Brief
+from autokernel.agents.tuner import tunables_of
 from autokernel.core.dialogue import Prompt, Role
 
 
@@ -96,6 +97,16 @@ def clip(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-(limit // 2) :]}"
 
 
+def _setting(source: str) -> str:
+    """Tuned copies of one file share its first line, so their constants tell them apart."""
+    values = " ".join(f"{name}={own}" for name, (own, *_) in (tunables_of(source) or {}).items())
+    return f", with {clip(values, 200)}" if values else ""
+
+
+def _whole_lines(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[:limit].rpartition("\n")[0] + "\n[...]"
+
+
 def fenced(text: str, language: str = "") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
@@ -139,6 +150,8 @@ _TEMPLATES.globals.update(evidence_text=evidence_text, describe_processor=descri
 _TEMPLATES.filters.update(
     clip=clip,
     fenced=fenced,
+    setting=_setting,
+    whole_lines=_whole_lines,
     numbered=_numbered,
     without_values=without_values,
     figure=lambda number: f"{float(f'{number:.3g}'):g}",

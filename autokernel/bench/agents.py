@@ -16,7 +16,7 @@ from autokernel.search.front import Front
 
 _DUEL = "autokernel.bench.agents_duel:Duel"
 _LIMIT_S = 1200
-_RIVALS = 3  # the search's timings may have ranked the generator's kernels wrongly
+_RIVALS = 6  # the search's timings may have ranked the generator's kernels wrongly
 
 
 class HotspotFigure(Record):
@@ -47,14 +47,12 @@ def bench_agents(sessions: Sequence[Path], rounds: int, progress: Progress) -> A
 
 
 def contenders(front: Front, rounds: int) -> tuple[list[Candidate], list[Candidate], list[Candidate]]:
-    """The LLM's first rounds, those with what tuning made of them, and the generator's. Timed ones lead."""
-    written = sorted((c for c in front.candidates if c.request.pair == "llm"), key=lambda c: c.number)[
-        :rounds
-    ]
-    numbers = {candidate.number for candidate in written}
-    tuned = [c for c in front.candidates if c.request.task == "tune" and c.request.parent in numbers]
-    generated = [c for c in front.candidates if c.draft.choices is not None]
-    return written, _fastest_first([*written, *tuned]), _fastest_first(generated)
+    """The LLM's first rounds, the best that tuning made of each, and the generator's, the fastest first."""
+    by_number = sorted(front.candidates, key=lambda candidate: candidate.number)
+    written = [c for c in by_number if c.request.pair == "llm"][:rounds]
+    tuned = [c for c in by_number if c.request.task == "tune"]
+    best = [_fastest_first([w, *(c for c in tuned if c.request.parent == w.number)])[0] for w in written]
+    return written, best, _fastest_first([c for c in by_number if c.draft.choices is not None])
 
 
 def _fastest_first(candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -62,7 +60,8 @@ def _fastest_first(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 def _figure(session: Session, front: Front, rounds: int) -> HotspotFigure:
-    written, (best, *_), generated = contenders(front, rounds)
+    written, best, generated = contenders(front, rounds)
+    sources = [session.log.get(candidate.draft.source) for candidate in best if candidate.timing]
     rivals = {
         f"built-in {c.number}": session.log.get(c.draft.source) for c in generated[:_RIVALS] if c.timing
     }
@@ -72,13 +71,13 @@ def _figure(session: Session, front: Front, rounds: int) -> HotspotFigure:
         rounds=len(written),
         correct=sum(candidate.accepted for candidate in written),
         builtin_candidates=len(generated),
-        race=_race(problem, session.log.get(best.draft.source), rivals) if best.timing else None,
+        race=_race(problem, sources, rivals) if sources else None,
     )
 
 
-def _race(problem: Problem, source: str, rivals: dict[str, str]) -> RaceResult:
+def _race(problem: Problem, sources: list[str], rivals: dict[str, str]) -> RaceResult:
     with Worker(_DUEL, contained=True, keeps_caches=True) as duel:
         try:
-            return duel.call("race", problem, source, rivals, duel.folder, timeout_s=_LIMIT_S)
+            return duel.call("race", problem, sources, rivals, duel.folder, timeout_s=_LIMIT_S)
         except WorkerError as error:
             raise SetupError(f"The race on {problem.file} failed: {error}") from error

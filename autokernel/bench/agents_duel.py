@@ -1,6 +1,7 @@
 """One race of kernels that have passed the harness. Lives in a Worker."""
 
-from collections.abc import Callable, Mapping
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,15 @@ from autokernel.harness.cases import EXAMPLE, FRESH
 from autokernel.harness.examples import Examples
 from autokernel.harness.race import EAGER, PATCHED, race_models, summarise
 
+_HEAT_S = 3
 _SECONDS = 10
 
 
 class Duel:
-    def race(self, problem: Problem, source: str, rivals: Mapping[str, str], folder: Path) -> RaceResult:
+    def race(
+        self, problem: Problem, sources: Sequence[str], rivals: Mapping[str, str], folder: Path
+    ) -> RaceResult:
+        """A heat picks one of `sources`. Only the final counts, so luck in the heat earns nothing."""
         device = torch.device(problem.device or "cpu")
         file = ModelFile(problem.path)
         examples, model = Examples(problem, file, seed=0), file.build()
@@ -30,15 +35,23 @@ class Duel:
         draws = [
             placed_inputs(examples.draw(case)[1], Placement(device=device.type)) for case in (EXAMPLE, FRESH)
         ]
-        models: dict[str, Callable[..., Any]] = {EAGER: model}
-        for name, text in {PATCHED: source, **rivals}.items():
-            path = folder / f"kernel_{digest(text)}.py"
-            path.write_text(text, encoding="utf-8")
-            models[name] = kernel = import_file(path).ModelNew(*file.init_inputs()).to(device).eval()
+
+        @torch.no_grad()
+        def built(source: str) -> torch.nn.Module:
+            path = folder / f"kernel_{digest(source)}.py"
+            path.write_text(source, encoding="utf-8")
+            kernel = import_file(path).ModelNew(*file.init_inputs()).to(device).eval()
             kernel.load_state_dict(model.state_dict())
+            kernel(*draws[0])
+            return kernel
+
+        entrants = {source: built(source) for source in sources}
+        heat = race_models(entrants, draws, seconds=_HEAT_S, device=device)
+        models: dict[str, Callable[..., Any]] = {
+            EAGER: model,
+            PATCHED: entrants[min(heat, key=lambda source: statistics.median(heat[source]))],
+            **{name: built(source) for name, source in rivals.items()},
+        }
         for name in BASELINES if device.type == "cpu" else GPU_BASELINES:
             models[name] = compile_baseline(name, model, draws)
-        with torch.no_grad():
-            for each in models.values():  # the first call builds
-                each(*draws[0])
         return summarise(race_models(models, draws, seconds=_SECONDS, device=device), {})

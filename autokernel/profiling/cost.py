@@ -14,6 +14,7 @@ from autokernel.capture.regions import Region
 from autokernel.core.profile import Ceilings
 from autokernel.runtime.tf32 import tf32_allowed
 
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 GATHERS = {"embedding", "gather", "index", "index_select"}
 
 
@@ -71,14 +72,26 @@ def _arithmetic(node: fx.Node) -> str:
     return "tf32" if dtype == "float32" and allowed else dtype
 
 
+def attention_flops(
+    query: Sequence[int],
+    key: Sequence[int],
+    values: Sequence[int],
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **_: object,
+) -> int:
+    """From shapes, with the arguments of the CPU's operator, for which torch has no formula."""
+    # Grouped keys and values cost as much as one of each per query head.
+    flops = sdpa_flop_count(*((*query[:-2], *shape[-2:]) for shape in (query, key, values)))
+    rows, keys = query[-2], key[-2]
+    seen = sum(min(row + 1, keys) for row in range(rows)) if is_causal else rows * keys
+    return flops * seen // max(1, rows * keys)
+
+
 def _flops(node: fx.Node) -> int:
     if is_attention(node):
-        # Grouped keys and values cost as much as one of each per query head.
-        shapes = [value(operand(node, name)).shape for name in ("query", "key", "value")]
-        flops = sdpa_flop_count(*((*shapes[0][:-2], *shape[-2:]) for shape in shapes))
-        rows, keys = shapes[0][-2], shapes[1][-2]
-        seen = sum(min(row + 1, keys) for row in range(rows)) if operand(node, "is_causal") else rows * keys
-        return flops * seen // max(1, rows * keys)
+        query, key, values = (value(operand(node, name)).shape for name in ("query", "key", "value"))
+        return attention_flops(query, key, values, is_causal=bool(operand(node, "is_causal")))
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
     formula = flop_registry.get(getattr(node.target, "overloadpacket", None))
     return formula(*args, **kwargs, out_val=node.meta["val"]) if formula else 0

@@ -12,7 +12,7 @@ from autokernel.core.profile import Placement
 from autokernel.harness.compare import leaves
 from autokernel.harness.memory import tensors_in
 from autokernel.harness.precision import LightDispatchMode, tf32_operators
-from autokernel.profiling.cost import GATHERS, Cost, distinct_bytes, roofline
+from autokernel.profiling.cost import CPU_ATTENTION, GATHERS, Cost, attention_flops, distinct_bytes, roofline
 from autokernel.profiling.machine import cache_bytes, measure_ceilings
 
 
@@ -32,7 +32,10 @@ class _Meter(LightDispatchMode):
         for tensor in tensors:
             if (storage := tensor.untyped_storage().data_ptr()) in self.read:
                 self.read[storage] = max(self.read[storage], distinct_bytes(tensor))
-        if formula := flop_registry.get(func.overloadpacket):
+        if func.overloadpacket is CPU_ATTENTION:
+            query, key, values = (each.shape for each in tensors[:3])
+            self.flops += attention_flops(query, key, values, is_causal=True)  # a mask may hide half
+        elif formula := flop_registry.get(func.overloadpacket):
             flops = formula(*args, **kwargs or {}, out_val=result)
             self.flops += flops // 2 if "attention" in name else flops  # a mask may hide half
             if tensors[0].itemsize == 2:

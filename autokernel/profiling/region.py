@@ -16,7 +16,7 @@ from autokernel.core.problem import Problem
 from autokernel.core.profile import Hotspot, Profile, Substitution
 from autokernel.core.record import digest
 from autokernel.core.settings import WHOLE_MODEL
-from autokernel.profiling.cost import Cost, roofline
+from autokernel.profiling.cost import CPU_ATTENTION, Cost, attention_flops, roofline
 from autokernel.profiling.machine import cache_bytes
 from autokernel.profiling.profiler import Profiler
 from autokernel.runtime.interception import definition, is_plain
@@ -103,7 +103,8 @@ class RegionProfiler(Profiler):
         place: str,
         substitution: Substitution,
     ) -> Hotspot:
-        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        counter = FlopCounterMode(display=False, custom_mapping={CPU_ATTENTION: attention_flops})
+        with torch.no_grad(), counter:
             outputs = _tensors(run())
         moved = sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in (*tensors, *outputs))
         cost = Cost(counter.get_total_flops(), 0, moved, profile.dtype)
