@@ -4,6 +4,7 @@ import math
 import random
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +12,11 @@ from typer.testing import CliRunner
 
 from autokernel.cli.main import app
 from autokernel.core.measurement import Timing
+from autokernel.core.problem import Problem
 from autokernel.core.profile import Ceilings
 from autokernel.harness import gpu_timing, pairing, timing
 from autokernel.harness.candidate import FaultError
+from autokernel.harness.evaluate import Harness
 from autokernel.harness.fresh_inputs import Feed
 from autokernel.harness.moving_weights import MovingWeights
 from autokernel.harness.peak_memory import peak_bytes
@@ -317,3 +320,12 @@ def test_weights_move_to_new_memory_and_keep_their_values():
         places |= {reference.weight.data_ptr(), candidate.weight.data_ptr()}
     assert len(places) == 10 and candidate.scratch.data_ptr() == scratch
     assert torch.equal(candidate.weight, before) and candidate.weight.stride() == (1, 3)
+
+
+def test_a_second_candidate_for_a_whole_file_races_the_first():
+    files = Path(__file__).with_name("harness_files")
+    problem, source = Problem(folder=files, file="reference.py"), (files / "with_program.py").read_text()
+    with Harness() as harness:
+        timings = [harness.evaluate(problem, f"{source}\n# {copy}\n").timing for copy in range(4)]
+    # One that noise puts far behind is not raced.
+    assert timings[0].by_leader is None and any(timing.by_leader for timing in timings[1:])

@@ -59,7 +59,9 @@ class Course:
         device: torch.device,
         is_region: bool,
         working_set_bytes: int,
+        init_inputs: Callable[[], list[Any]] = list,
     ) -> None:
+        self._init_inputs = init_inputs
         self.device, self.is_region, self.working_set_bytes = device, is_region, working_set_bytes
         self.settings = _settings()
         self._build, self._references = build_reference, [build_reference()]
@@ -67,6 +69,11 @@ class Course:
         if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
             mallopt(_M_MMAP_THRESHOLD, 32 << 20)
             mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+    def instantiate(self, candidate: type[torch.nn.Module]) -> torch.nn.Module:
+        model = candidate(*self._init_inputs()).eval()
+        model.load_state_dict(self._references[0].state_dict(), strict=False)
+        return model
 
     def references(self, copies: int) -> list[torch.nn.Module]:
         """Every candidate meets the same ones, at the same addresses."""
@@ -145,8 +152,9 @@ class Race:
         return kit.pack(type(self._model))
 
     def duel(self, leader: kit.Kit) -> Samples:
-        """For a region on the CPU: the times of an earlier candidate, as "reference", and of this one."""
-        sides = {"candidate": self._sides["candidate"], "reference": self._join(kit.unpack(leader))}
+        """On the CPU: the times of an earlier candidate, as "reference", and of this one."""
+        build = self._join if self._course.is_region else self._course.instantiate
+        sides = {"candidate": self._sides["candidate"], "reference": build(kit.unpack(leader))}
         laps = {name: self._lap_of(side) for name, side in sides.items()}
         laps["reference"]()
         return take_turns(laps, _DUEL_S, _ROUNDS, _TURN_S, decided=_has_lost)

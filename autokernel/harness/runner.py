@@ -62,7 +62,9 @@ class Runner:
         reference = self._file.build().to(self._device)
         reference.load_state_dict(job.states[False])
         copies = functools.partial(copy.deepcopy, reference)
-        self._course = pairing.Course(copies, self._device, job.is_region, job.working_set_bytes)
+        self._course = pairing.Course(
+            copies, self._device, job.is_region, job.working_set_bytes, self._file.init_inputs
+        )
         if self._device.type == "cpu" and importlib.util.find_spec("triton"):
             triton.do_without_gpu()
             self._interpreter = Interpreter() if os.environ["TRITON_INTERPRET"] == "1" else None

@@ -112,8 +112,7 @@ class Examination:
                 if fault := expectation.mismatch(result if isinstance(result, dict) else {}, devices):
                     raise FaultError(f"after many calls, {fault}")
         self._check_surroundings()
-        has_rivals = self._job.is_region and self._job.device == "cpu"
-        return reference.leader.rank(ask, timing) if has_rivals else timing
+        return reference.leader.rank(ask, timing) if self._job.device == "cpu" else timing
 
     def smaller_failure(self, error: FaultError) -> str:
         """A sentence on the smallest shape found on which the failing case fails too, or nothing."""

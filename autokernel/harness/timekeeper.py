@@ -79,7 +79,7 @@ def time_candidate(
 
 
 class Leader:
-    """A region's fastest candidate so far, which each close rival races directly.
+    """A problem's fastest candidate so far, which each close rival races directly.
 
     A processor's neighbours and clock move eager and a native kernel differently, so speedups that were
     measured minutes apart rank two kernels badly.
