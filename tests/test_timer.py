@@ -322,9 +322,10 @@ def test_weights_move_to_new_memory_and_keep_their_values():
     assert torch.equal(candidate.weight, before) and candidate.weight.stride() == (1, 3)
 
 
-def test_a_second_candidate_for_a_whole_file_races_the_first():
+def test_a_second_candidate_for_a_whole_file_races_the_first(tmp_path):
     files = Path(__file__).with_name("harness_files")
-    problem, source = Problem(folder=files, file="reference.py"), (files / "with_program.py").read_text()
+    (tmp_path / "static.py").write_text((files / "reference.py").read_text().replace("DYNAMIC_DIMS", "_"))
+    problem, source = Problem(folder=tmp_path, file="static.py"), (files / "with_program.py").read_text()
     with Harness() as harness:
         timings = [harness.evaluate(problem, f"{source}\n# {copy}\n").timing for copy in range(4)]
     # One that noise puts far behind is not raced.

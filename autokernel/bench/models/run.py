@@ -55,7 +55,7 @@ def _figures(path: Path, minutes: float, session_path: Path, progress: Progress)
     took = (time.monotonic() - start) / 60
     with read_session(session_path) as session:
         files = session.load_files(session.result.files) if session.result and status.race else None
-        hardware = session.profile and session.profile.hardware
+        hardware = session.profile.hardware if session.profile else None
     return ModelFigures(
         name=path.stem,
         outcome=status.outcome,
