@@ -23,24 +23,6 @@ class Lead(NamedTuple):
     candidate: Candidate
 
 
-class _LogTail(Log):
-    """`events` gives only those that it has not given before."""
-
-    given = 0
-
-    def events(self) -> list[Event]:
-        if not self._format:
-            return []
-        with self._told():  # a temporary view hides the table from this connection, and writes no file
-            self._db.executescript(
-                "PRAGMA temp_store = MEMORY; DROP VIEW IF EXISTS temp.events;"
-                f"CREATE TEMP VIEW events AS SELECT * FROM main.events WHERE position > {self.given};"
-            )
-        news = super().events()
-        self.given += len(news)
-        return news
-
-
 class _Resting(Policy):
     def record(self, candidate: Candidate) -> None:
         pass
@@ -64,7 +46,7 @@ class History(Session):
     def catch_up(self) -> None:
         # Asked first: a run that ends in between must not look stopped short of its last events.
         self.running = self.folder.has_writer()
-        for event in self.log.events():
+        for event in self.log.events(after=self.length):
             self._apply(event)
 
     def _apply(self, event: Event) -> None:
@@ -103,5 +85,5 @@ class History(Session):
 def read_history(path: Path | None) -> Iterator[History]:
     """The given session or the latest."""
     folder = SessionFolder.find(path)
-    with closing(_LogTail(folder.log_path)) as log:
+    with closing(Log(folder.log_path)) as log:
         yield History(folder, log)

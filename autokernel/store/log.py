@@ -41,11 +41,13 @@ class Log:
                 self._db.executescript(_SCHEMA)
                 self._format = FORMAT
 
-    def events(self) -> list[Event]:
+    def events(self, after: int = 0) -> list[Event]:
+        """All but the first `after`."""
         if not self._format:
             return []
         with self._told():
-            rows = self._db.execute("SELECT kind, body FROM events ORDER BY position").fetchall()
+            query = "SELECT kind, body FROM events WHERE position > ? ORDER BY position"
+            rows = self._db.execute(query, (after,)).fetchall()
         try:
             return [_KINDS[kind].model_validate_json(body) for kind, body in rows]
         except (KeyError, ValueError) as error:
