@@ -14,7 +14,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from autokernel.capture.model_file import ModelFile
 from autokernel.codegen import index
 from autokernel.codegen.kernels import Lowered, Tensor
-from autokernel.codegen.lowering import contractions, movement, pointwise, reductions  # noqa: F401 (their rules)
+from autokernel.codegen.lowering import (  # noqa: F401 (their rules)
+    attention,
+    contractions,
+    convolutions,
+    movement,
+    pointwise,
+    reductions,
+)
 from autokernel.codegen.lowering.builder import RULES, Builder, Operand, require
 from autokernel.core.errors import UnsupportedError
 

@@ -1,0 +1,96 @@
+"""Convolutions, as products whose left rows are the windows of a channels-last image."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from autokernel.codegen import index
+from autokernel.codegen.expr import Expr, var
+from autokernel.codegen.lowering.builder import (
+    Builder,
+    Definition,
+    Operand,
+    Point,
+    padded,
+    per_axis,
+    require,
+    rule,
+)
+from autokernel.codegen.lowering.contractions import contract, pack
+from autokernel.codegen.lowering.pointwise import apply
+from autokernel.codegen.lowering.reductions import reduce, window_point
+
+_MIN_GROUP_COLUMNS = 4  # with fewer outputs per group, vectors run better along the channels
+
+
+@rule("convolution")
+def _convolution(
+    builder: Builder,
+    result: torch.Tensor,
+    source: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    _output_padding: Sequence[int],
+    groups: int,
+) -> Definition:
+    require(not transposed and result.is_floating_point(), "transposed or integer convolutions")
+    outputs, group_inputs, *window = weight.shape
+    group_outputs = outputs // groups
+    padding, dilation = per_axis(padding, len(window)), per_axis(dilation, len(window))
+
+    def pad_channels_last(point: Point) -> Expr:
+        place = [
+            index.shift(position, -margin) for position, margin in zip(point[1:-1], padding, strict=True)
+        ]
+        return padded(source, [point[0], point[-1], *place], 0.0)
+
+    extents = [size + 2 * margin for size, margin in zip(source.shape[2:], padding, strict=True)]
+    staged = builder.map(pad_channels_last, [source.shape[0], *extents, source.shape[1]], dtype=result.dtype)
+
+    def sample(image: Expr, pixel: Point, offsets: Point, group: Expr, channel: Expr) -> Expr:
+        place = window_point(pixel, offsets, stride, (0,), dilation)
+        return staged([image, *place, index.dot([group, channel], [group_inputs, 1])])
+
+    def direct(point: Point) -> Expr:
+        *offsets, channel = variables = [var(size) for size in (*window, group_inputs)]
+        value = sample(point[0], point[2:], offsets, index.floordiv(point[1], group_outputs), channel)
+        return reduce("sum", variables, apply("mul", value, filters([*offsets, channel, point[1]])))
+
+    def through_product(point: Point) -> Expr:
+        group, column = index.unflatten(point[1], [groups, group_outputs])
+        return product([group, index.dot([point[0], *point[2:]], index.contiguous_strides(pixels)), column])
+
+    def tap(k: Expr) -> Point:
+        """The offsets in the window, then the channel."""
+        if builder.for_gpu and not any(padding) and source.strides[-1] == 1 < window[-1] == stride[-1]:
+            # In this order, both the patches and the filters can be read in place.
+            channel, *offsets = index.unflatten(k, [group_inputs, *window])
+            return [*offsets, channel]
+        return index.unflatten(k, [*window, group_inputs])
+
+    def left(group: Expr, row: Expr, k: Expr) -> Expr:
+        image, *pixel = index.unflatten(row, pixels)
+        *offsets, channel = tap(k)
+        return sample(image, pixel, offsets, group, channel)
+
+    def right(group: Expr, k: Expr, column: Expr) -> Expr:
+        *offsets, channel = tap(k)
+        return weight([index.dot([group, column], [group_outputs, 1]), channel, *offsets])
+
+    if groups > 1 and group_outputs < _MIN_GROUP_COLUMNS:
+        filters = builder.map(
+            lambda point: weight([point[-1], point[-2], *point[:-2]]), [*window, group_inputs, outputs]
+        )
+        convolved = direct
+    else:
+        pixels = [result.shape[0], *result.shape[2:]]
+        run = group_inputs * (window[-1] if groups == 1 and dilation[-1] == 1 else 1)
+        packed = pack(builder, (groups, math.prod(window) * group_inputs, group_outputs), right)
+        product = contract(builder, (groups, math.prod(pixels), group_outputs), left, packed, run)
+        convolved = through_product
+    return lambda point: apply("add", convolved(point), bias([point[1]])) if bias else convolved(point)
