@@ -6,8 +6,8 @@ import torch
 from autokernel.capture.model_file import ModelFile
 from autokernel.core.profile import Hardware, Placement
 from autokernel.patch.folder import folder_files
+from autokernel.runtime.entry import trace
 from autokernel.runtime.fingerprint import call_signature, fingerprint
-from autokernel.runtime.gate import trace
 
 HARDWARE = Hardware(
     device="cpu",

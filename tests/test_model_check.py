@@ -7,7 +7,7 @@ from autokernel.capture.model_file import ModelFile
 from autokernel.harness import model_check
 from autokernel.harness.model_check import ModelCheck
 from autokernel.harness.precision import LightDispatchMode
-from autokernel.runtime.gate import trace
+from autokernel.runtime.entry import trace
 
 # Tokens 2k and 2k + 1 score alike but for rounding, so every step is a near-tie.
 LOOP = """

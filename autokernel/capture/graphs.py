@@ -3,13 +3,15 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
+from unittest import mock
 
 import torch
 from torch import fx
 
+from autokernel.capture.entries import Entries
 from autokernel.capture.layout import channels_last
 from autokernel.capture.lowering import UnfaithfulError, inline_constants, require_own_storage, results
 from autokernel.capture.model_file import ModelFile, as_call
@@ -25,9 +27,11 @@ from autokernel.capture.simplify import (
     write_in_place,
     written_arguments,
 )
+from autokernel.capture.symbols import inline_sizes, sizes_named, sizes_read
 from autokernel.capture.tensors import spec_of
+from autokernel.capture.variation import Probe
 from autokernel.core.graph import Graph, Statement, TensorSpec
-from autokernel.runtime.gate import trace
+from autokernel.runtime.entry import trace
 
 Kind = Literal["input", "weight", "constant", "view", "compute", "effect"]
 _DYNAMO_NOISE = r"^[lg]_+(forward_+)?(self_+)?|(modules|parameters|buffers)_"
@@ -52,29 +56,54 @@ class CapturedGraph:
         return self.kinds[node] in ("weight", "constant")
 
 
+class Capture(NamedTuple):
+    graphs: list[CapturedGraph]
+    notes: list[str]  # on what was left out
+    signatures: list[str]  # of the calls that were traced
+
+
 def capture(
     file: ModelFile, model: torch.nn.Module, for_gpu: bool = False
 ) -> tuple[list[CapturedGraph], list[str]]:
-    """The graphs of one call of the model, and notes on what was left out.
+    """The graphs of one call of the model at fixed shapes, and notes on what was left out."""
+    return capture_entries(file, model, Entries({}, []), for_gpu)[:2]
 
-    `for_gpu` asks for graphs that are the same on every device, wherever the model is.
-    """
+
+def capture_entries(file: ModelFile, model: torch.nn.Module, entries: Entries, for_gpu: bool) -> Capture:
+    """`for_gpu` asks for graphs that are the same on every device, wherever the model is."""
     weight_names = _steady_weights(file, model)
-    graphs, notes = _capture(file, model, Recorder(weight_names, for_gpu, neutral=for_gpu))
+    signatures: dict[str, None] = {}
+
+    def attempt(neutral: bool) -> tuple[list[CapturedGraph], list[str]]:
+        recorder = Recorder(weight_names, for_gpu, neutral)
+        return _capture(file, model, entries, recorder, signatures.setdefault)
+
+    graphs, notes = attempt(neutral=for_gpu)
     if for_gpu and notes:  # under autocast, say, only PyTorch's own choice of operators is faithful
-        own_graphs, own_notes = _capture(file, model, Recorder(weight_names, for_gpu, neutral=False))
+        own_graphs, own_notes = attempt(neutral=False)
         if len(own_graphs) > len(graphs):
-            return own_graphs, own_notes
-    return graphs, notes
+            graphs, notes = own_graphs, own_notes
+    return Capture(graphs, notes, list(signatures))
 
 
 def _capture(
-    file: ModelFile, model: torch.nn.Module, recorder: Recorder
+    file: ModelFile,
+    model: torch.nn.Module,
+    entries: Entries,
+    recorder: Recorder,
+    note: Callable[[str], object],
 ) -> tuple[list[CapturedGraph], list[str]]:
-    args, kwargs = as_call(file.keywords, file.inputs())
     try:
-        with torch.no_grad():
-            trace(model, recorder)(*args, **kwargs)
+        with torch.no_grad(), contextlib.ExitStack() as traced:
+            for path, axes in (entries.modules or {"": {}}).items():
+                module = model.get_submodule(path)
+                traced.enter_context(
+                    mock.patch.object(module, "forward", trace(module, recorder, axes, path, note))
+                )
+            for probe in (Probe(file.inputs()), *entries.probes):
+                args, kwargs = as_call(file.keywords, probe.inputs)
+                with probe.applied():
+                    model.forward(*args, **kwargs)
     except Exception as error:  # the model has just run, so the failure is Dynamo's
         return [], [f"Dynamo could not trace the model, so all of it is left to PyTorch: {first_line(error)}"]
     if not recorder.recordings and not recorder.refusals:
@@ -83,7 +112,8 @@ def _capture(
     for key, recording in recorder.recordings.items():
         try:
             if recording.calls:
-                graphs.append(_capture_graph(key, recording, recorder.weight_names))
+                with recording.symbols.left_open():
+                    graphs.append(_capture_graph(key, recording, recorder.weight_names))
         except Exception as error:
             refusals[key] = first_line(error)
     return graphs, [f"Graph {key} is left to PyTorch: {why}" for key, why in refusals.items()]
@@ -107,6 +137,7 @@ def _steady_weights(file: ModelFile, model: torch.nn.Module) -> dict[int, str]:
 
 def _capture_graph(key: str, recording: Recording, weight_names: Mapping[int, str]) -> CapturedGraph:
     graph = inline_constants(recording.aten_graph)
+    inline_sizes(graph)
     if recording.for_gpu:
         even_out(graph)
     simplify(graph)
@@ -115,7 +146,9 @@ def _capture_graph(key: str, recording: Recording, weight_names: Mapping[int, st
     require_own_storage(graph)
     placeholders = recording.dynamo_graph.graph.find_nodes(op="placeholder")
     hints = [
-        weight_names.get(id(tensor)) or re.sub(_DYNAMO_NOISE, "", node.name)
+        "size"
+        if isinstance(tensor, int)
+        else weight_names.get(id(tensor)) or re.sub(_DYNAMO_NOISE, "", node.name)
         for node, tensor in zip(placeholders, recording.calls[0], strict=True)
     ]
 
@@ -132,6 +165,7 @@ def _capture_graph(key: str, recording: Recording, weight_names: Mapping[int, st
 
 
 def _describe(key: str, graph: fx.Graph, recording: Recording, hints: Sequence[str]) -> CapturedGraph:
+    recording.symbols.settle(graph)
     namer = Namer()
     arguments = graph.find_nodes(op="placeholder")
     written, returned = written_arguments(graph), returned_memory(graph)
@@ -149,7 +183,7 @@ def _describe(key: str, graph: fx.Graph, recording: Recording, hints: Sequence[s
         if node.op == "call_function":
             names[node] = namer.fresh(label(node))
             kinds[node] = kind = _kind(node, kinds, returned, node in astray)
-            reads = tuple(names[source] for source in node.all_input_nodes)
+            reads = tuple(names[source] for source in (*node.all_input_nodes, *sizes_named(node)))
             statements.append(
                 Statement(name=names[node], expression=expression(node, names), reads=reads, kind=kind)
             )
@@ -162,6 +196,7 @@ def _describe(key: str, graph: fx.Graph, recording: Recording, hints: Sequence[s
         statements=tuple(statements),
         outputs=tuple(None if result is None else names[result] for result in results(graph)),
         replayable=bool(gpus) and all(kinds[base(node)] == "constant" for node in astray),
+        conditions=recording.symbols.conditions(graph, names),
     )
     ending = python_after(recording.dynamo_graph)
     return CapturedGraph(record, names, kinds, recording.calls, recording.for_gpu, ending)
@@ -176,6 +211,7 @@ def _kind(
         return "view"
     # The caller may write to a result, so it is computed anew on each call.
     anew = node in returned or any(is_getitem(user) and user in returned for user in node.users)
+    anew = anew or bool(sizes_read(node))
     if not anew and all(kinds[base(source)] in ("weight", "constant") for source in node.all_input_nodes):
         return "constant"
     is_part_of_effect = is_getitem(node) and kinds[node.all_input_nodes[0]] == "effect"
@@ -199,8 +235,10 @@ def _replay_and_compare(captured: CapturedGraph, dynamo_graph: fx.GraphModule) -
             raise UnfaithfulError("its ATen form gives other results")
 
 
-def _resembles(ours: torch.Tensor | None, theirs: torch.Tensor | None) -> bool:
-    if ours is None or theirs is None or not same_layout(ours, theirs):
+def _resembles(ours: object, theirs: object) -> bool:
+    if not (isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor)):
+        return isinstance(ours, int) and isinstance(theirs, int) and ours == theirs
+    if not same_layout(ours, theirs):
         return False
     if (ours.dtype, ours.device) != (theirs.dtype, theirs.device):
         return False

@@ -25,6 +25,8 @@ class UnfaithfulError(Exception):
 def lower(dynamo_graph: fx.GraphModule, arguments: Sequence[Any], neutral: bool) -> fx.GraphModule:
     """Must be called from a Dynamo back end. Writes to arguments become trailing `copy_` nodes."""
     for argument in arguments:
+        if isinstance(argument, torch.SymInt):
+            continue
         if type(argument) not in (torch.Tensor, torch.nn.Parameter):
             raise UnfaithfulError(f"it takes a {type(argument).__name__}, which is not a plain tensor")
         if argument.layout != torch.strided or argument.is_nested or argument.is_quantized:
@@ -75,16 +77,22 @@ def require_own_storage(graph: fx.Graph) -> None:
 
 def _require_plain_calls(graph: fx.Graph) -> None:
     for node in graph.nodes:
-        if node.op != "call_function":
+        if node.op != "call_function" or _is_size(node.meta.get("val")):
             continue
         if not (isinstance(node.target, OpOverload) or is_getitem(node)):
             raise UnfaithfulError(f"it calls {node.target.__name__}, which is not a plain operator")
         for result in tree_leaves(node.meta.get("val")):
-            static = isinstance(result, torch.Tensor) and all(type(size) is int for size in result.shape)
+            static = isinstance(result, torch.Tensor) and all(map(_is_size, result.shape))
             if result is not None and not static:
                 raise UnfaithfulError(f"the result of {node.target} has a size or value that depends on data")
     if not all(result is None or isinstance(result, fx.Node) for result in results(graph)):
         raise UnfaithfulError("it returns something other than tensors")
+
+
+def _is_size(value: object) -> bool:
+    """A number, or a symbol that the shapes of the inputs decide."""
+    is_symbolic = isinstance(value, torch.SymInt | torch.SymBool)
+    return type(value) is int or (is_symbolic and value.node.hint is not None)  # type: ignore[attr-defined]
 
 
 def _require_no_epilogue(metadata: Any) -> None:

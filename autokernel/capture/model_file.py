@@ -21,7 +21,7 @@ from autokernel.core.errors import SetupError
 from autokernel.core.profile import Placement
 from autokernel.core.record import digest
 from autokernel.runtime.fingerprint import call_signature
-from autokernel.runtime.gate import uninstall
+from autokernel.runtime.gate import gates_in, uninstall
 
 _PATCH_CALL = b"Model = _runpy.run_path(str(_loader)"  # as patch/templates/edit.py.j2 writes it
 
@@ -116,7 +116,8 @@ class ModelFile:
         if not isinstance(model, torch.nn.Module):
             raise SetupError(f"{self.path}: Model gives a {type(model).__name__}, not a torch.nn.Module.")
         if not self._keep_patch:
-            uninstall(model)  # the file may import a patched class, or call a folder's apply() itself
+            for path in gates_in(model):  # the file may import a patched class, or call a folder's apply()
+                uninstall(model.get_submodule(path))
         model.eval()
         return self.place(model)
 

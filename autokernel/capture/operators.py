@@ -110,7 +110,7 @@ def is_effect(node: Node) -> bool:
     if is_getitem(node):
         return is_effect(node.all_input_nodes[0])
     if not isinstance(node.target, OpOverload):
-        return False
+        return node.target is int  # a size that the graph returns belongs to no region either
     schema = node.target._schema
     # Nothing is known about a custom operator, and a standalone problem file could not call it.
     if schema.is_mutable or not schema.returns or is_custom(node.target):

@@ -28,9 +28,8 @@ def resolve(wanted: Placement) -> Placement:
         raise SetupError(f"--device {device} is unknown. Use auto, cpu, cuda or cuda:N.")
     if device != "cpu":
         _select_gpu(device)
-    return Placement(
-        device=device, dtype=_DTYPES.get(wanted.dtype or ""), for_gpu=wanted.for_gpu or device != "cpu"
-    )
+    dtype, for_gpu = _DTYPES.get(wanted.dtype or ""), wanted.for_gpu or device != "cpu"
+    return Placement(device=device, dtype=dtype, for_gpu=for_gpu, dynamic=wanted.dynamic)
 
 
 def _select_gpu(device: str) -> None:

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from autokernel.capture.lowering import UnfaithfulError
 from autokernel.capture.operators import WHOLE, is_attention, is_getitem, op_name
+from autokernel.capture.symbols import Spelled
 
 _RESERVED = {"torch", "aten", "self", *keyword.kwlist, *dir(builtins)}
 
@@ -48,6 +49,8 @@ def expression(node: Node, names: Mapping[Node, str], device: str | None = None)
         return device if device and isinstance(argument, torch.device) else _source(argument, names)
 
     arguments = [source(argument) for argument in node.args]
+    if node.target is int:
+        return arguments[0]
     if is_getitem(node):
         return f"{arguments[0]}[{arguments[1]}]"
     arguments += [f"{key}={source(argument)}" for key, argument in node.kwargs.items()]
@@ -66,6 +69,8 @@ def _source(argument: object, names: Mapping[Node, str]) -> str:
             return names[argument]
         case list() | tuple():
             return f"[{', '.join(_source(item, names) for item in argument)}]"
+        case Spelled():
+            return argument.text(names)
         case float():
             return repr(float(argument)) if math.isfinite(argument) else f'float("{argument}")'
         case complex():

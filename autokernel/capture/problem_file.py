@@ -24,23 +24,28 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def write_problems(regions: Sequence[Region], folder: Path, working_set_bytes: int) -> dict[str, Problem]:
-    """One problem per region, by id."""
+def write_problems(
+    regions: Sequence[Region], folder: Path, working_set_bytes: int, shares_weights: bool = False
+) -> dict[str, Problem]:
+    """One problem per region, by id. With `shares_weights`, graphs for other sizes read the same weights."""
     problems = {}
     for graph in dict.fromkeys(region.graph for region in regions):
         own = [region for region in regions if region.graph is graph]
-        tensors = _real_tensors(graph, {node for region in own for node in region.sources})
+        tensors = _real_tensors(graph, {node for region in own for node in (*region.sources, *region.rulers)})
         files = {node: store(tensor, folder) for node, tensor in tensors.items()}
         for region in own:
             stored = {node: _describe(region, node, tensors[node], files[node]) for node in region.sources}
+            stored |= {
+                n: StoredTensor(file=files[n], spec=spec_of(tensors[n]), is_mask=True) for n in region.rulers
+            }
             problems[region.id] = problem = Problem(
                 folder=folder,
                 file=f"{region.name}_{region.id}.py",
-                inputs=tuple(stored[node] for node in region.inputs),
+                inputs=tuple(stored[node] for node in (*region.inputs, *region.rulers)),
                 state={f"w{index}": stored[node] for index, node in enumerate(region.weights)},
                 working_set_bytes=working_set_bytes,
             )
-            problem.path.write_text(_source(region, tensors, stored), encoding="utf-8")
+            problem.path.write_text(_source(region, tensors, stored, shares_weights), encoding="utf-8")
     return problems
 
 
@@ -48,8 +53,9 @@ def _real_tensors(graph: CapturedGraph, nodes: set[Node]) -> dict[Node, torch.Te
     wanted = {graph.names[node]: node for node in nodes}
     tensors = {}
 
-    def keep(name: str, tensor: torch.Tensor, _: float) -> None:
+    def keep(name: str, tensor: torch.Tensor | int, _: float) -> None:
         if name in wanted:
+            tensor = torch.zeros(tensor, dtype=torch.bool) if isinstance(tensor, int) else tensor
             tensors[wanted[name]] = without_overlap(
                 snapshot(tensor) if name in graph.record.written else tensor
             )
@@ -67,14 +73,22 @@ def _describe(region: Region, node: Node, tensor: torch.Tensor, file: str) -> St
     )
 
 
-def _source(region: Region, tensors: Mapping[Node, torch.Tensor], stored: Mapping[Node, StoredTensor]) -> str:
-    made = {node: stand_in(tensors[node], stored[node], node in region.weights) for node in region.sources}
+def _source(
+    region: Region,
+    tensors: Mapping[Node, torch.Tensor],
+    stored: Mapping[Node, StoredTensor],
+    shares_weights: bool,
+) -> str:
+    made = {node: stand_in(tensors[node], stored[node], node in region.weights) for node in stored}
+    inputs = [*region.inputs, *region.rulers]
+    constants = [f"DYNAMIC_DIMS = {region.dynamic_dims}"] * bool(region.dynamic_dims)
+    constants += ["SHARES_WEIGHTS = True"] * (shares_weights and bool(region.weights))
     return problem_source(
         name=region.name,
-        definitions="import torch\n\naten = torch.ops.aten",
+        definitions="\n".join(["import torch\n\naten = torch.ops.aten", *constants]),
         weights=[(made[node], isinstance(tensors[node], torch.nn.Parameter)) for node in region.weights],
-        arguments=[region.local_names[node] for node in region.inputs],
-        inputs=[made[node] for node in region.inputs],
+        arguments=[f"x{index}" for index in range(len(inputs))],
+        inputs=[made[node] for node in inputs],
         lines=region.lines,
     )
 

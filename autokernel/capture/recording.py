@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from autokernel.capture.lowering import UnfaithfulError, lower
+from autokernel.capture.symbols import Symbols
 from autokernel.runtime.fingerprint import fingerprint
 
 
@@ -38,6 +39,7 @@ class Recording:
     dynamo_graph: fx.GraphModule
     aten_graph: fx.GraphModule
     for_gpu: bool
+    symbols: Symbols
     # The arguments of each call. Later calls keep their own weights, and share the rest with the first.
     calls: list[list[torch.Tensor]] = field(default_factory=list)
     varying: set[int] = field(default_factory=set)  # the positions that held anything but a weight
@@ -55,8 +57,10 @@ class Recorder:
         key = fingerprint(dynamo_graph, example_inputs)
         if key not in self.recordings:
             try:
+                symbols = Symbols(example_inputs)
                 aten_graph = lower(dynamo_graph, example_inputs, self._neutral)
-                self.recordings[key] = Recording(dynamo_graph, aten_graph, self._for_gpu)
+                symbols.lowered(aten_graph.graph)
+                self.recordings[key] = Recording(dynamo_graph, aten_graph, self._for_gpu, symbols)
             except Exception as error:  # whatever stops one graph must not cost the others
                 self.refusals[key] = first_line(error)
                 return dynamo_graph.forward
@@ -72,5 +76,8 @@ class Recorder:
         for position, argument in enumerate(arguments):
             if id(argument) not in self.weight_names:
                 recording.varying.add(position)
-                kept[position] = recording.calls[0][position] if recording.calls else snapshot(argument)
+                if recording.calls:
+                    kept[position] = recording.calls[0][position]
+                elif isinstance(argument, torch.Tensor):
+                    kept[position] = snapshot(argument)
         recording.calls.append(kept)

@@ -11,6 +11,7 @@ from autokernel.capture.graphs import CapturedGraph
 from autokernel.capture.operators import base, is_anchor, is_copy, is_elementwise, is_view, readers, value
 from autokernel.capture.partition import Partition, products
 from autokernel.capture.printing import Namer, expression, label
+from autokernel.capture.symbols import Spelled, arguments_of, shape_of, sizes_named
 from autokernel.core.graph import Occurrence, TensorSpec
 from autokernel.core.record import digest
 from autokernel.runtime.memory import placement
@@ -65,12 +66,36 @@ class Region:
         return [node for node in self.members if not set(self.members).issuperset(readers(node))]
 
     @cached_property
+    def sizes(self) -> list[Node]:
+        """The graph's size arguments that it depends on."""
+        shown = arguments_of(size for node in self.inputs for size in shape_of(node))
+        return list(dict.fromkeys([*shown, *(size for node in self.body for size in sizes_named(node))]))
+
+    @cached_property
+    def rulers(self) -> list[Node]:
+        """The sizes that no input has as an axis. The problem takes each as a tensor of that length."""
+        shapes = (size for node in self.inputs for size in shape_of(node))
+        shown = arguments_of(size for size in shapes if isinstance(size, Spelled) and size.formula.is_Symbol)
+        return [node for node in self.sizes if node not in shown]
+
+    @cached_property
+    def dynamic_dims(self) -> dict[int, dict[int, str]]:
+        names = self.local_names
+        axes = [
+            {axis: size.text(names) for axis, size in enumerate(shape_of(node)) if isinstance(size, Spelled)}
+            for node in self.inputs
+        ]
+        axes += [{0: names[node]} for node in self.rulers]
+        return {index: named for index, named in enumerate(axes) if named}
+
+    @cached_property
     def local_names(self) -> dict[Node, str]:
         """Names that depend on structure alone."""
         namer = Namer()
         return {
             **{node: f"x{index}" for index, node in enumerate(self.inputs)},
             **{node: f"self.w{index}" for index, node in enumerate(self.weights)},
+            **{node: f"n{index}" for index, node in enumerate(self.sizes)},
             **{node: namer.fresh(label(node)) for node in self.body},
         }
 
@@ -81,13 +106,27 @@ class Region:
         returned = ", ".join(names[node] for node in self.outputs)
         device = "x0.device" if self.graph.for_gpu else None
         statements = [f"{names[node]} = {expression(node, names, device)}" for node in self.body]
-        return [*statements, f"return {returned}"]
+        places = {
+            size: f"x{index}.shape[{axis}]"
+            for index, axes in reversed(self.dynamic_dims.items())
+            for axis, size in axes.items()
+        }
+        sizes = [f"{names[node]} = {places[names[node]]}" for node in self.sizes]
+        return [*sizes, *statements, f"return {returned}"]
 
     @cached_property
     def id(self) -> str:
         specs: list[object] = [self.spec(node) for node in self.sources]
         if self.graph.for_gpu:  # devices differ in the strides that they give to axes of size 1
             specs = [(s.shape, placement(s.shape, s.strides), s.dtype) for s in map(self.spec, self.sources)]
+        for index, node in enumerate(self.inputs):  # whatever the sizes were when it was captured
+            if axes := self.dynamic_dims.get(index):
+                spec = self.spec(node)
+                shape = [axes.get(axis, size) for axis, size in enumerate(spec.shape)]
+                order = sorted(
+                    (axis for axis, size in enumerate(shape) if size != 1), key=spec.strides.__getitem__
+                )
+                specs[self.sources.index(node)] = shape, order, spec.dtype
         return digest(repr((self.lines, specs)))[:10]
 
     @property
@@ -109,9 +148,10 @@ class Region:
         return Occurrence(
             graph=self.graph.record.fingerprint,
             members=named(self.members),
-            inputs=named(self.inputs),
+            inputs=named([*self.inputs, *self.rulers]),
             weights=named(self.weights),
             outputs=named(self.outputs),
+            sizes=named(self.sizes),
         )
 
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true as always
 from torch.utils._pytree import tree_leaves
 
 from autokernel.capture.lowering import results
@@ -68,9 +69,11 @@ def write_in_place(graph: fx.Graph) -> None:
 
 
 def same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.shape == second.shape and all(
-        size <= 1 or one == other
-        for size, one, other in zip(first.shape, first.stride(), second.stride(), strict=True)
+    return first.dim() == second.dim() and all(
+        always(size == same) and (always(size <= 1) or always(one == other))
+        for size, same, one, other in zip(
+            first.shape, second.shape, first.stride(), second.stride(), strict=True
+        )
     )
 
 
@@ -81,7 +84,7 @@ def _repeats_its_operand(node: fx.Node) -> bool:
     return (
         same_layout(result, source)
         and result.dtype == source.dtype
-        and result.storage_offset() == source.storage_offset()
+        and always(result.storage_offset() == source.storage_offset())
     )
 
 

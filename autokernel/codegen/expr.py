@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from autokernel.codegen.size import Size
+
 Kind = Literal["float", "int", "bool"]
 
 _serials = itertools.count()
@@ -55,6 +57,8 @@ def var(extent: int) -> Expr:
 
 
 def const(value: float, kind: Kind) -> Expr:
+    if isinstance(value, Size):
+        return cast(make("affine", "int", attr=((), value)), kind)
     return make("const", kind, attr={"float": float, "int": int, "bool": bool}[kind](value))
 
 

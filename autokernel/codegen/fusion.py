@@ -18,6 +18,7 @@ from autokernel.codegen.kernels import (
     Tensor,
     loads,
     reads,
+    varies_in_size,
 )
 from autokernel.codegen.rewrite import Rewriter, substitution
 
@@ -64,7 +65,8 @@ def constant_tensors(kernels: Sequence[Kernel], outputs: Sequence[Tensor]) -> se
     """The targets that depend on weights alone, and so can be prepared."""
     constants: set[Tensor] = set()
     for kernel in kernels:
-        if kernel.target not in outputs and all(t.role == "weight" or t in constants for t in reads(kernel)):
+        is_fixed = all(t.role == "weight" or t in constants for t in reads(kernel))
+        if is_fixed and kernel.target not in outputs and not varies_in_size(kernel):
             constants.add(kernel.target)
     return constants
 

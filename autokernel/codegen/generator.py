@@ -45,7 +45,8 @@ class Generator:
             distinct.setdefault(key, (level, kernels))
         self._fusions = dict(distinct.values())
         knobs = [Knob(name="recompute", values=tuple(self._fusions), concern="fusion")]
-        knobs += self._printer.knobs(self._fusions[levels[0]], *self._target)
+        setting = self._target or (self._lowered.shares_weights,)
+        knobs += self._printer.knobs(self._fusions[levels[0]], *setting)
         self._defaults = {knob.name: knob.values[0] for knob in knobs}
         self.knobs = tuple(knob for knob in knobs if len(knob.values) > 1)
         self.source({})  # so that what the printer refuses is refused now

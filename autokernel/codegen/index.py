@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from autokernel.codegen.expr import Expr, const, make
+from autokernel.codegen.size import common_factor, divide, surely_less
+from autokernel.core.errors import UnsupportedError
 
 Terms = list[tuple[Expr, int]]
 INDEX_OPS = frozenset({"var", "affine", "floordiv", "mod", "checked"})
@@ -52,7 +54,8 @@ def bounds(index: Expr) -> tuple[int, int]:
     """The least and the greatest value, or wider."""
     if index.op == "affine":
         terms, constant = terms_of(index)
-        ends = [sorted(end * coefficient for end in bounds(atom)) for atom, coefficient in terms]
+        # A coefficient that varies is a stride or its negative, and so keeps its sign.
+        ends = [[end * c for end in bounds(atom)][:: 1 if c > 0 else -1] for atom, c in terms]
         return constant + sum(low for low, _ in ends), constant + sum(high for _, high in ends)
     if index.op == "floordiv":
         low, high = bounds(index.args[0])
@@ -62,7 +65,7 @@ def bounds(index: Expr) -> tuple[int, int]:
 
 def floordiv(index: Expr, divisor: int) -> Expr:
     whole, rest = _divide(index, divisor)
-    if bounds(rest)[1] < divisor:
+    if surely_less(bounds(rest)[1], divisor):
         return whole
     if split := _split_low_digits(rest, divisor):
         unit, high, _ = split
@@ -78,7 +81,7 @@ def floordiv(index: Expr, divisor: int) -> Expr:
 
 def mod(index: Expr, divisor: int) -> Expr:
     _, rest = _divide(index, divisor)
-    if bounds(rest)[1] < divisor:
+    if surely_less(bounds(rest)[1], divisor):
         return rest
     if split := _split_low_digits(rest, divisor):
         unit, high, low = split
@@ -92,8 +95,8 @@ def below(index: Expr, limit: int) -> Expr:
     """The condition index < limit, without the low digits that cannot change it."""
     index = shift(index, -limit)
     low, high = bounds(index)
-    if high < 0 or low >= 0:
-        return const(high < 0, "bool")
+    if surely_less(high, 0) or surely_less(-1, low):
+        return const(surely_less(high, 0), "bool")
     if split := _split_low_digits(index, 0):
         return below(split[1], 0)
     return make("below", "bool", index)
@@ -138,17 +141,28 @@ def stride_along(index: Expr, variable: Expr) -> int | None:
 def _divide(index: Expr, divisor: int) -> tuple[Expr, Expr]:
     """index = whole * divisor + rest. The rest is never negative, so C's division is right for it."""
     terms, constant = terms_of(index)
-    rest = affine([term for term in terms if term[1] % divisor], constant)
-    periods = bounds(rest)[0] // divisor
-    whole = affine([(atom, c // divisor) for atom, c in terms if c % divisor == 0], periods)
+    rest = affine([term for term in terms if divide(term[1], divisor)[1]], constant)
+    periods = _periods(bounds(rest)[0], divisor)
+    whole = affine([(atom, c // divisor) for atom, c in terms if not divide(c, divisor)[1]], periods)
     return whole, shift(rest, -periods * divisor)
+
+
+def _periods(low: int, divisor: int) -> int:
+    """How many divisors can be taken from `low` so that something is left, or nothing."""
+    quotient = divide(low, divisor)[0]
+    for periods in (quotient, quotient - 1, 0, low):
+        if surely_less(-1, low - periods * divisor):
+            return periods
+    raise UnsupportedError(f"the generator cannot tell the sign of the size {low!r}")
 
 
 def _split_low_digits(index: Expr, divisor: int) -> tuple[int, Expr, Expr] | None:
     """index = unit * high + low, with 0 <= low < unit and a unit over 1 that divides `divisor`."""
-    for unit in sorted({math.gcd(c, divisor) for _, c in terms_of(index)[0]} - {1, divisor}, reverse=True):
+    for unit in sorted(
+        {common_factor(c, divisor) for _, c in terms_of(index)[0]} - {1, divisor}, reverse=True
+    ):
         high, low = _divide(index, unit)
-        if bounds(low)[1] < unit:
+        if surely_less(bounds(low)[1], unit):
             return unit, high, low
     return None
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from autokernel.codegen.expr import Expr, Kind, make, walk
+from autokernel.codegen.size import Size
 
 KINDS: dict[torch.dtype, Kind] = {
     torch.float32: "float",
@@ -83,6 +85,7 @@ class Softmax:
     score: Expr
     values: Tensor
     causal: bool
+    masked: bool = False  # the score is the scaled product plus a bias, which may hide keys
 
 
 @dataclass(frozen=True)
@@ -205,10 +208,16 @@ class Lowered:
     weights: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     kernels: tuple[Kernel, ...]
+    shares_weights: bool = False  # with kernels for other sizes, so they must all be packed alike
 
 
 def loads(*roots: Expr) -> list[Expr]:
     return [expr for expr in walk(*roots) if expr.op == "load"]
+
+
+def varies_in_size(kernel: Kernel) -> bool:
+    attributes = [expr.attr for expr in walk(*(expr for expr, _ in kernel.nests))]
+    return any(isinstance(leaf, Size) for leaf in tree_leaves([kernel.target.shape, attributes]))
 
 
 def reads(kernel: Kernel) -> list[Tensor]:

@@ -47,7 +47,7 @@ class Lanes:
     def __init__(self, variable: Expr, width: int = MAX_LANES) -> None:
         self.variable = variable
         self._lane = var(min(width, variable.attr))
-        block = var(-(-variable.attr // width))
+        block = var((variable.attr + width - 1) // width)
         self._split = substitution({variable: index.dot([block, self._lane], [width, 1])})
 
     def varies(self, expr: Expr) -> bool:

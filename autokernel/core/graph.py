@@ -35,6 +35,7 @@ class Graph(Record):
     statements: tuple[Statement, ...]  # in execution order
     outputs: tuple[str | None, ...]  # names, in Dynamo's order
     replayable: bool = False  # all that a call does is done on one GPU, so a CUDA graph can repeat it
+    conditions: tuple[str, ...] = ()  # as Python: what the statements need of the arguments that are sizes
 
 
 class Occurrence(Record):
@@ -45,3 +46,4 @@ class Occurrence(Record):
     inputs: tuple[str, ...]  # in the order of the problem's forward arguments
     weights: tuple[str, ...]  # weights and constants: the problem's state w0, w1, ...
     outputs: tuple[str, ...]  # in the order of the problem's results
+    sizes: tuple[str, ...] = ()  # the graph's sizes that the problem calls n0, n1, ...

@@ -15,6 +15,7 @@ class Placement(Record):
     device: str = "cpu"  # "cpu", "cuda", "cuda:N", or "auto": a GPU if there is one
     dtype: str | None = None  # floating-point weights and inputs are cast to it
     for_gpu: bool = False  # whether its kernels are for a GPU, even where the model has to run on the CPU
+    dynamic: bool = False  # whether batch and length vary in use, though the file has no DYNAMIC_DIMS
 
 
 class Hardware(Record):
@@ -108,3 +109,6 @@ class Profile(Record):
     placement: Placement = Placement()  # never "auto"
     gpu: GpuActivity | None = None
     notes: tuple[str, ...] = ()  # what was left to PyTorch, and why
+    # Where shapes vary: the traced modules, with each tensor's named axes, and their calls' signatures.
+    entry_modules: dict[str, dict[str, tuple[str | None, ...]]] = Field(default_factory=dict)
+    signatures: tuple[str, ...] = ()

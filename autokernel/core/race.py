@@ -7,6 +7,11 @@ from pydantic import Field
 from autokernel.core.record import Record
 
 
+class TokenSpeed(Record):
+    first_token_ms: float  # from the call of the model to the first step's logits
+    tokens_per_s: float  # after those, over all rows of the batch
+
+
 class RaceResult(Record):
     """The patched model against every baseline, interleaved in one fresh process."""
 
@@ -22,6 +27,8 @@ class RaceResult(Record):
     # For an fp32 model on a GPU: what merely turning TF32 on gives. It is less precise, so no baseline.
     tf32_ms: dict[str, float] = Field(default_factory=dict)
     extra_bytes: dict[str, int] = Field(default_factory=dict)  # that the patch holds between calls, by use
+    shapes: tuple[str, ...] = ()  # where they vary: each time is the mean of one call on each of these
+    generation: dict[str, TokenSpeed] = Field(default_factory=dict)  # by contender
 
     @property
     def won(self) -> bool:

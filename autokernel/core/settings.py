@@ -21,6 +21,7 @@ class Settings(Record):
     target: str | None = None
     device: str = "auto"
     dtype: str | None = None
+    dynamic: bool = False
     llm: str | None = None
     judge_llm: str | None = None  # also the planner. None: the same as `llm`
     api_base: str | None = None
@@ -47,4 +48,5 @@ class Settings(Record):
     @property
     def placement(self) -> Placement:
         for_gpu = self.backend != "cpp"
-        return Placement(device=self.device if for_gpu else "cpu", dtype=self.dtype, for_gpu=for_gpu)
+        device = self.device if for_gpu else "cpu"
+        return Placement(device=device, dtype=self.dtype, for_gpu=for_gpu, dynamic=self.dynamic)

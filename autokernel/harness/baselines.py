@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -13,12 +13,26 @@ from torch._dynamo.utils import counters
 
 from autokernel.core.errors import SetupError
 from autokernel.harness.tf32 import tf32_matmuls
+from autokernel.harness.twins import with_own_modules
 
 # By the name under which each is reported: Inductor's settings.
 BASELINES: dict[str, dict[str, Any]] = {
     "torch.compile(model)": {},
     "torch.compile(model) with TORCHINDUCTOR_FREEZING=1 TORCHINDUCTOR_CPP_WRAPPER=1 "
     "TORCHINDUCTOR_MAX_AUTOTUNE=1": {"freezing": True, "cpp_wrapper": True, "max_autotune": True},
+}
+_FROZEN = "TORCHINDUCTOR_FREEZING=1 TORCHINDUCTOR_CPP_WRAPPER=1"
+_DEFAULT, _TUNED = BASELINES.values()
+# The first makes an axis dynamic once it has seen it change.
+VARYING_BASELINES: dict[str, dict[str, Any]] = {
+    "torch.compile(model)": _DEFAULT,
+    f"torch.compile(model, dynamic=True) with {_FROZEN}": {"freezing": True, "cpp_wrapper": True},
+    f"torch.compile(model, dynamic=True) with {_FROZEN} TORCHINDUCTOR_MAX_AUTOTUNE=1": _TUNED,
+}
+# A network that has no `generation_config` keeps its own cache.
+GENERATION_BASELINES: dict[str, dict[str, Any]] = {
+    "torch.compile(forward) with a static cache": _DEFAULT,
+    f"torch.compile(forward) with a static cache and {_FROZEN} TORCHINDUCTOR_MAX_AUTOTUNE=1": _TUNED,
 }
 MAX_AUTOTUNE = 'torch.compile(model, mode="max-autotune")'
 GPU_BASELINES: dict[str, dict[str, Any]] = {
@@ -32,10 +46,19 @@ _WARM_PASSES = 4
 _RECOMPILE_LIMIT = 64
 
 
-def compile_baseline(name: str, model: torch.nn.Module, draws: Sequence[list[Any]]) -> Callable[..., Any]:
-    """The compiled model, warm on every draw. Raises SetupError if it is not what its name says."""
-    settings = (BASELINES | GPU_BASELINES)[name]
-    compiled = torch.compile(model, options=dict(settings))
+def compile_baseline(
+    name: str, model: torch.nn.Module, draws: Sequence[list[Any]], steps: Collection[str] = ()
+) -> Callable[..., Any]:
+    """The compiled model, warm on every draw. Raises SetupError if it is not what its name says.
+
+    With `steps`, the modules at those paths are compiled, and the loop around them is not.
+    """
+    settings = (BASELINES | VARYING_BASELINES | GENERATION_BASELINES | GPU_BASELINES)[name]
+    compiled: Callable[..., Any]
+    if steps:
+        compiled = _compiled_at(model, steps, settings)
+    else:
+        compiled = torch.compile(model, options=dict(settings), dynamic="dynamic=True" in name or None)
     graphs_before = _graphs_compiled()
     # `options` reach only Inductor. Dynamo must see `freezing` too, or it hands over no weights to fold.
     with (
@@ -50,6 +73,16 @@ def compile_baseline(name: str, model: torch.nn.Module, draws: Sequence[list[Any
     if settings.get("freezing") and any(True for _ in model.parameters()) and not any(frozen):
         raise SetupError("freezing folded no weight")
     return compiled
+
+
+def _compiled_at(model: torch.nn.Module, steps: Collection[str], settings: dict[str, Any]) -> torch.nn.Module:
+    own = with_own_modules(model, steps)
+    for module in map(own.get_submodule, steps):
+        module.forward = torch.compile(module.forward, options=dict(settings))
+        if hasattr(module, "generation_config"):
+            module.generation_config = copy.deepcopy(module.generation_config)
+            module.generation_config.cache_implementation = "static"  # type: ignore[union-attr]
+    return own
 
 
 def with_tf32(name: str, model: torch.nn.Module, draws: Sequence[list[Any]]) -> Callable[..., Any]:

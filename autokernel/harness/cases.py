@@ -8,6 +8,7 @@ from itertools import cycle
 from autokernel.core.errors import SetupError
 from autokernel.core.evaluation import Stage
 from autokernel.harness import draws
+from autokernel.runtime.sizes import evaluate, is_formula
 
 Sizes = Mapping[str, int]
 _ALWAYS_AFFORDABLE_ELEMENTS = 1 << 18
@@ -62,9 +63,11 @@ class Axes:
         self._names: dict[tuple[int, int], str] = {}
         self.sizes: dict[str, int] = {}
         try:
+            declared = {name for axes in dynamic.values() for name in axes.values()}
             for index, axes in dynamic.items():
                 for axis, name in axes.items():
-                    self.sizes.setdefault(name, shapes[index][axis])
+                    if not is_formula(name, declared):
+                        self.sizes.setdefault(name, shapes[index][axis])
                     self._names[index, axis % len(shapes[index])] = name
         except (LookupError, TypeError, AttributeError) as error:
             raise SetupError(
@@ -73,10 +76,14 @@ class Axes:
             ) from error
 
     def shape(self, index: int, sizes: Sizes) -> list[int]:
-        return [
-            sizes.get(self._names.get((index, axis), ""), size)
-            for axis, size in enumerate(self._shapes[index])
-        ]
+        shape = list(self._shapes[index])
+        for axis, size in enumerate(shape):
+            name = self._names.get((index, axis))
+            if name is None or name in self.sizes:
+                shape[axis] = sizes.get(name or "", size)
+            else:
+                shape[axis] = max(0, evaluate(name, {**self.sizes, **sizes}))
+        return shape
 
     def at(self, sizes: Sizes) -> "Axes":
         return Axes({index: self.shape(index, sizes) for index in self._shapes}, self._dynamic)

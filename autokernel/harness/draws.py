@@ -37,7 +37,9 @@ class Example:
         else:
             values = self._resample(shape, random) * (1 - torch.rand(shape, generator=random) / 4)
         values = values.to(example.dtype)
-        return with_strides(values, example.stride()) if values.shape == example.shape else values
+        if values.shape == example.shape:
+            return with_strides(values, example.stride())
+        return torch.empty_permuted(shape, example.dim_order(), dtype=example.dtype).copy_(values)
 
     def as_other_weight(self, random: torch.Generator) -> torch.Tensor:
         """Signs stay, so that a variance stays one. No ones or zeros are left for a kernel to ignore."""

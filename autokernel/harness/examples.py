@@ -43,6 +43,8 @@ class Examples:
         return {False: original, True: copy.deepcopy(model.state_dict())}
 
     def suits(self, case: Case) -> bool:
+        if self._problem.inputs is not None and 0 in dict(case.sizes).values():
+            return False  # Dynamo traces an empty axis apart, so a region never meets one
         if case.whole_rows:
             return any(map(_is_boolean, self._inputs))
         return not case.other_scalars or any(isinstance(x, float) for x in tree_leaves(self._inputs))

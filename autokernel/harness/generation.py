@@ -26,7 +26,7 @@ def _is_tokens(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in (torch.int32, torch.int64)
 
 
-def _next_logits(output: Any) -> torch.Tensor | None:
+def next_logits(output: Any) -> torch.Tensor | None:
     """A view of the scores for the next token."""
     first = output[0] if isinstance(output, tuple | list) and output else output
     logits = first.get("logits") if isinstance(first, dict) else getattr(first, "logits", first)
@@ -51,7 +51,7 @@ def finished_modules(model: torch.nn.Module) -> Iterator[list[Finished]]:
 
     def note(module: torch.nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         if id(module) in names:
-            logits, took_tokens = _next_logits(output), any(map(_is_tokens, inputs))
+            logits, took_tokens = next_logits(output), any(map(_is_tokens, inputs))
             finished.append(
                 Finished(names[id(module)], took_tokens, None if logits is None else logits.shape)
             )
@@ -86,7 +86,7 @@ def tapped(module: torch.nn.Module, steer: Steer | None = None) -> Iterator[list
 
     @torch.compiler.disable
     def read(output: Any) -> None:
-        if (logits := _next_logits(output)) is not None:
+        if (logits := next_logits(output)) is not None:
             computed = logits.to("cpu", copy=True)
             if steer:
                 steer(len(steps), logits)

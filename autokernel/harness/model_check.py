@@ -3,8 +3,8 @@
 import contextlib
 import copy
 import gc
-from collections.abc import Callable, Iterator, Sequence
-from itertools import repeat
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import islice, repeat
 from statistics import mode
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autokernel.capture.model_file import ModelFile, seed_everything
+from autokernel.capture.variation import Probe, Variation
 from autokernel.core.errors import SetupError
 from autokernel.harness import generation
 from autokernel.harness.compare import leaves
@@ -73,10 +74,20 @@ class _Answer:
 
 
 class ModelCheck:
-    """Learns from copies of `model`, which has not run yet, and keeps their outputs in the host's memory."""
+    """Learns from copies of `model`, which has not run yet, and keeps their outputs in the host's memory.
 
-    def __init__(self, file: ModelFile, model: torch.nn.Module) -> None:
+    With `varying`, the paths of the entry modules of a model whose shapes vary, it checks other shapes too.
+    """
+
+    def __init__(self, file: ModelFile, model: torch.nn.Module, varying: Collection[str] = ()) -> None:
         self.draws = draw_inputs(file)
+        self.probes = list(map(Probe, self.draws))
+        self.other_shapes: list[Probe] = []  # to race on
+        if varying:
+            variation = Variation(file, twin_of(model, file, shares_weights=True), varying)
+            self.other_shapes = variation.for_race()
+            others = {probe.title: probe for probe in (*variation.for_check(), *self.other_shapes)}
+            self.probes += others.values()
         self.notes: list[str] = []  # what the latest `fault` saw and did not reject
         self._file, self._model = file, model
         self._first_buffers = {name: buffer.to("cpu", copy=True) for name, buffer in model.named_buffers()}
@@ -84,13 +95,23 @@ class ModelCheck:
         self._roomy = has_room_for_fp64(model)
         twin = twin_of(model, file, shares_weights=not self._roomy)
         with generation.finished_modules(twin) as finished:
-            eager = list(self._runs(twin))
-        del twin
+            runs = self._runs(twin)
+            eager = list(islice(runs, len(self.draws)))
         self._step = generation.step_module(finished, eager[0].outcome.result, len(eager))
+        eager += [] if self._step else runs
+        del twin, runs
         if self._step:
             self._original = twin_of(model, file, shares_weights=True)
         self._answers = self._generated_answers() if self._step else self._answers_beside(eager, model)
         gc.collect()
+
+    @property
+    def race_draws(self) -> list[list[Any]]:
+        return (
+            [self.draws[0], *(probe.inputs for probe in self.other_shapes)]
+            if self.other_shapes
+            else self.draws
+        )
 
     def fault(self, call: Callable[..., Any]) -> str | None:
         """Why `call`, which runs the model, differs from the original, or None."""
@@ -98,7 +119,9 @@ class ModelCheck:
         try:
             # All calls come before any comparison, to catch one that overwrites an earlier result.
             runs = self._candidate_runs(call)
-            return self._generation_fault(call, runs) if self._step else _first_fault(self._answers, runs)
+            return (
+                self._generation_fault(call, runs) if self._step else self._first_fault(self._answers, runs)
+            )
         except SetupError as error:
             return str(error)
 
@@ -111,7 +134,7 @@ class ModelCheck:
             generation.first_difference(run.outcome.result, answer.tokens) if answer.steps else None
             for run, answer in zip(runs, answers, strict=True)
         ]
-        fault = _first_fault(answers, runs)
+        fault = self._first_fault(answers, runs)
         if fault and any(differences):
             # The original follows the candidate's tokens, so that later logits can still be compared.
             missed = [
@@ -120,7 +143,7 @@ class ModelCheck:
             faults = []
             for hidden in dict.fromkeys([mode(missed), 0, 1]) if runs[0].steps else [0]:
                 answers = self._generated_answers(list(map(_steer, self._answers, runs, repeat(hidden))))
-                faults.append(_first_fault(answers, runs))
+                faults.append(self._first_fault(answers, runs))
                 if faults[-1] is None:
                     break
             fault = faults[-1] and faults[0]
@@ -168,15 +191,24 @@ class ModelCheck:
         steers: Sequence[generation.Steer] = (),
         convert: Callable[[Any], Any] = lambda inputs: inputs,
     ) -> Iterator[_Run]:
-        for seed, draw in enumerate(self.draws):
-            inputs = convert(copy.deepcopy(draw))
+        for seed, probe in enumerate(self.probes):
+            inputs = convert(copy.deepcopy(probe.inputs))
             seed_everything(seed)
             tap: contextlib.AbstractContextManager[list[generation.Step]] = contextlib.nullcontext([])
             if watched is not None and self._step:
                 tap = generation.tapped(watched.get_submodule(self._step), steers[seed] if steers else None)
-            with tap as steps:
+            with tap as steps, probe.applied():
                 result = self._file.run(call, inputs)
             yield _Run(SimpleNamespace(result=result, inputs=inputs), steps)
+
+    def _first_fault(self, answers: Sequence[_Answer], runs: Sequence[_Run]) -> str | None:
+        for draw, (answer, run) in enumerate(zip(answers, runs, strict=True)):
+            if fault := answer.fault(run):
+                is_drawn = draw < len(self.draws)
+                return (
+                    f"on {f'draw {draw} of get_inputs()' if is_drawn else self.probes[draw].title}: {fault}"
+                )
+        return None
 
 
 def _logits(run: _Run) -> torch.Tensor:
@@ -188,10 +220,3 @@ def _steer(answer: _Answer, run: _Run, hidden: int) -> generation.Steer:
     if not (answer.steps and answer.place):
         return generation.following(teacher, hidden)
     return generation.following(teacher, hidden, answer.place.read(run.outcome.result), answer.tie_gap)
-
-
-def _first_fault(answers: Sequence[_Answer], runs: Sequence[_Run]) -> str | None:
-    for draw, (answer, run) in enumerate(zip(answers, runs, strict=True)):
-        if fault := answer.fault(run):
-            return f"on draw {draw} of get_inputs(): {fault}"
-    return None

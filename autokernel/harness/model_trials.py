@@ -15,8 +15,9 @@ from autokernel.capture.model_file import ModelFile
 from autokernel.core.profile import Placement
 from autokernel.harness.model_check import ModelCheck
 from autokernel.harness.race import device_works, race_models
+from autokernel.runtime.entry import trace
 from autokernel.runtime.fingerprint import fingerprint
-from autokernel.runtime.gate import trace
+from autokernel.runtime.varying import Axes
 
 Graphs = dict[str, Callable[..., Any]]  # by fingerprint
 
@@ -24,18 +25,30 @@ Graphs = dict[str, Callable[..., Any]]  # by fingerprint
 class ModelTrials:
     """A variant is the name of a package of kernel files in the folder given to `load`."""
 
-    def load(self, model_path: Path, variants_folder: Path, threads: int, placement: Placement) -> None:
+    def load(
+        self,
+        model_path: Path,
+        variants_folder: Path,
+        threads: int,
+        placement: Placement,
+        entry_modules: Mapping[str, Axes],
+    ) -> None:
         torch.set_num_threads(threads)
         file = ModelFile(model_path, placement)
         model = file.build()
         sys.path.append(str(variants_folder))
         self._folder, self._device = variants_folder, torch.device(placement.device)
-        self._check = ModelCheck(file, model)
+        self._check = ModelCheck(
+            file, model, entry_modules.keys() & {""}
+        )  # each graph of a generation is slow to trace
+        self._draws = self._check.race_draws
         self._variants: dict[str, Graphs] = {}
         self._active: Graphs = {}
         self._kernel_calls = 0
         # The model is called as a user calls it, with its own hooks, as the patch's gate leaves it.
-        model.forward = trace(model, self._backend)
+        for path, axes in (entry_modules or {"": {}}).items():
+            module = model.get_submodule(path)
+            module.forward = trace(module, self._backend, axes, path)
         self._model = model
 
     def check(self, variant: str) -> str | None:
@@ -55,9 +68,15 @@ class ModelTrials:
         models = {name: functools.partial(self._run, variant) for name, variant in variants.items()}
         with torch.no_grad():  # tracing, building and packing are not part of the race
             for model in models.values():
-                for inputs in self._check.draws:
+                for inputs in self._draws:
                     model(*copy.deepcopy(inputs))
-        return race_models(models, self._check.draws, seconds=seconds, device=self._device)
+        return race_models(
+            models,
+            self._draws,
+            seconds=seconds,
+            device=self._device,
+            shapes_differ=bool(self._check.other_shapes),
+        )
 
     def _run(self, variant: str, *inputs: Any) -> Any:
         self._active = self._variants[variant]
@@ -67,8 +86,11 @@ class ModelTrials:
         name = fingerprint(graph_module, example_inputs)
 
         def run(*args: Any) -> Any:
-            self._kernel_calls += name in self._active
-            return self._active.get(name, graph_module.forward)(*args)
+            program: Any = self._active.get(name)
+            if program is None or program.refusal(args):
+                return graph_module.forward(*args)
+            self._kernel_calls += 1
+            return program(*args)
 
         return run
 

@@ -27,14 +27,19 @@ def race_models(
     device: torch.device,
     rounds: int = _FEWEST_ROUNDS,
     patience_s: float = 0.0,
+    shapes_differ: bool = False,
 ) -> dict[str, list[float]]:
-    """Races for `seconds`, and on to `rounds` rounds if those fit in `patience_s`. Inputs rotate."""
-    contenders = {name: _rotating(model, draws) for name, model in models.items()}
+    """Races for `seconds`, and on to `rounds` rounds if those fit in `patience_s`. Inputs rotate.
+
+    If `shapes_differ`, each turn goes through all the draws, and a time is the mean of their calls.
+    """
+    calls = len(draws) if shapes_differ else 1
+    contenders = {name: _rotating(model, draws, calls) for name, model in models.items()}
     with torch.no_grad():
         calls_s = sum(map(stopwatch(device), contenders.values()))
         warm_turns = calls_s / len(contenders) < _LONG_CALL_S
         rounds = max(_FEWEST_ROUNDS, min(rounds, int(patience_s / (calls_s * (1 + warm_turns)))))
-        return interleave(
+        samples = interleave(
             contenders,
             seconds=seconds,
             min_rounds=rounds,
@@ -42,6 +47,7 @@ def race_models(
             warm_turns=warm_turns,
             device=device,
         )
+    return {name: [time_ms / calls for time_ms in times] for name, times in samples.items()}
 
 
 def device_works(device: torch.device) -> bool:
@@ -68,6 +74,12 @@ def summarise(samples_ms: Mapping[str, Sequence[float]], skipped: Mapping[str, s
     )
 
 
-def _rotating(model: Callable[..., Any], draws: Sequence[list[Any]]) -> Contender:
+def _rotating(model: Callable[..., Any], draws: Sequence[list[Any]], calls: int) -> Contender:
     inputs = itertools.cycle(copy.deepcopy(draws))  # its own, since a model may write to them
-    return lambda: model(*next(inputs))
+
+    def call() -> Any:
+        for _ in range(calls - 1):
+            model(*next(inputs))
+        return model(*next(inputs))
+
+    return call

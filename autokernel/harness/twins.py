@@ -1,6 +1,7 @@
 """Copies of a model that give its eager and fp64 outputs, also where a second set of weights has no room."""
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
 import psutil
@@ -9,18 +10,30 @@ from torch.utils._pytree import tree_map_only
 
 from autokernel.capture.model_file import ModelFile
 from autokernel.harness.precision import Float64Mode
-from autokernel.runtime.gate import uninstall
+from autokernel.runtime.gate import gates_in, uninstall
 
 _SHARED_FROM_BYTES = 1 << 20  # smaller parameters may be state, which a twin must not write to
 
 
 def without_patch(model: torch.nn.Module) -> torch.nn.Module:
     """The original model, on the same weights and submodules."""
-    if not hasattr(model.forward, "kernels"):
-        return model
-    original = copy.copy(model)
-    uninstall(original)
+    gated = gates_in(model)
+    original = with_own_modules(model, gated)
+    for path in gated:
+        uninstall(original.get_submodule(path))
     return original
+
+
+def with_own_modules(model: torch.nn.Module, paths: Collection[str]) -> torch.nn.Module:
+    """A model whose modules at `paths` can get other attributes. All else is shared with `model`."""
+    if not paths:
+        return model
+    own = copy.copy(model)
+    own._modules = dict(model._modules)
+    for name, child in model.named_children():
+        below = [rest for first, _, rest in (path.partition(".") for path in paths) if first == name]
+        own._modules[name] = with_own_modules(child, below)
+    return own
 
 
 def has_room_for_fp64(model: torch.nn.Module) -> bool:

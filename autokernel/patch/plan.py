@@ -52,7 +52,7 @@ def graph_module(
         if isinstance(group[0], Occurrence):
             calls = [unit for unit in group if isinstance(unit, Occurrence)]
             steps[:0] = calls
-            needed.update(name for call in calls for name in (*call.inputs, *call.weights))
+            needed.update(name for call in calls for name in (*call.inputs, *call.weights, *call.sizes))
         else:
             function = statements.function(
                 f"pytorch_step_{position}", [u for u in group if isinstance(u, Statement)], needed

@@ -105,6 +105,8 @@ def _correct_subset(
 
 
 def _is_worth_compiling(profile: Profile, selection: Selection) -> bool:
+    if profile.entry_modules:  # it would compile again for each size
+        return False
     covered = {name for h in profile.hotspots if h.id in selection.sources for name in (h.id, *h.parts)}
     left = [hotspot for hotspot in profile.hotspots if hotspot.grain == "fine" and hotspot.id not in covered]
     share, pieces = sum(hotspot.share for hotspot in left), sum(len(hotspot.occurrences) for hotspot in left)

@@ -12,7 +12,7 @@ from autokernel.core.profile import Profile
 from autokernel.core.progress import Progress
 from autokernel.core.race import ModelVerdict
 from autokernel.core.record import digest
-from autokernel.patch.folder import Files, folder_files, runtime_files, write_folder
+from autokernel.patch.folder import Files, folder_files, graphs_with_kernels, runtime_files, write_folder
 from autokernel.patch.mirror import write_patched_copy
 from autokernel.sandbox.worker import Worker, WorkerError, environment_without_secrets
 
@@ -32,13 +32,16 @@ def judge_kernels(
     model_path: Path, profile: Profile, kernel_files: Files, progress: Progress
 ) -> tuple[ModelVerdict, dict[str, str]]:
     """The verdict on a patched copy of the model file, and the files of that patch's folder."""
-    files = folder_files(model_path, profile, kernel_files)
+    without_kernels = {graph.fingerprint for graph in profile.graphs} - {*graphs_with_kernels(kernel_files)}
+    files = folder_files(model_path, profile, kernel_files, [*without_kernels])
     with tempfile.TemporaryDirectory(prefix="autokernel-patched-") as root:
         copy = write_patched_copy(model_path, files, Path(root))
         verdict, plain_graphs = _judge(copy, progress, profile.placement.device, profile.placement.dtype)
     # Those graphs ran as they are in the check too. Naming them only stops them counting as misses.
     extra_bytes = verdict.race.extra_bytes if verdict.race else None
-    return verdict, folder_files(model_path, profile, kernel_files, plain_graphs, extra_bytes)
+    return verdict, folder_files(
+        model_path, profile, kernel_files, [*without_kernels.union(plain_graphs)], extra_bytes
+    )
 
 
 def verify(
@@ -119,6 +122,7 @@ class Trials:
     def __init__(self, model_path: Path, profile: Profile) -> None:
         self._model_path = model_path
         self._threads, self._placement = profile.hardware.threads, profile.placement
+        self._entry_modules = profile.entry_modules
         self._variants = tempfile.TemporaryDirectory(prefix="autokernel-trials-")
         self._worker: Worker | None = None
 
@@ -152,6 +156,7 @@ class Trials:
                 Path(self._variants.name),
                 self._threads,
                 self._placement,
+                self._entry_modules,
             )
         return self._worker
 

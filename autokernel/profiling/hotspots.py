@@ -20,14 +20,19 @@ _TORCH = Path(torch.__file__).parent
 
 
 def rank_hotspots(
-    graphs: Sequence[CapturedGraph], times: Times, ceilings: Ceilings, folder: Path, device: torch.device
+    graphs: Sequence[CapturedGraph],
+    times: Times,
+    ceilings: Ceilings,
+    folder: Path,
+    device: torch.device,
+    shapes_vary: bool = False,
 ) -> list[Hotspot]:
     equal: dict[str, list[Region]] = {}
     for graph in graphs:
         for region in cut_regions(graph):
             equal.setdefault(region.id, []).append(region)
     working_set = working_set_bytes(graphs)
-    problems = write_problems([regions[0] for regions in equal.values()], folder, working_set)
+    problems = write_problems([regions[0] for regions in equal.values()], folder, working_set, shapes_vary)
     hotspots, whole_ms = [], times.whole_ms
     for regions in equal.values():
         first = regions[0]

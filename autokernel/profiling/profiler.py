@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves
 
-from autokernel.capture.graphs import CapturedGraph, capture
+from autokernel.capture.entries import Entries, find_entries
+from autokernel.capture.graphs import CapturedGraph, capture_entries
 from autokernel.capture.identity import source_hashes, weights_hash
 from autokernel.capture.left_out import left_out
 from autokernel.capture.model_file import ModelFile
@@ -36,19 +37,35 @@ class Profiler:
         self._dtype = str(largest.dtype).removeprefix("torch.")
         self._graphs: list[CapturedGraph] = []
         self._notes: list[str] = []
+        self._entries, self._signatures = Entries({}, []), list[str]()
         self._ceilings: list[Ceilings] = []
         return self._identity, describe_hardware(self._device)
 
     def capture(self) -> None:
         self._ceilings = [measure_ceilings(self._device, self._dtype)]
-        self._graphs, self._notes = capture(self._file, self._model, self._placement.for_gpu)
+        for_gpu = self._placement.for_gpu
+        if not for_gpu:
+            self._entries = find_entries(self._file, self._model)
+        self._graphs, self._notes, self._signatures = capture_entries(
+            self._file, self._model, self._entries, for_gpu
+        )
+        if self._entries.probes:
+            others = ", ".join(probe.title for probe in self._entries.probes)
+            self._notes.append(
+                f"Shapes vary. Calls and shares count the example and one call each on {others}."
+            )
+        elif not self._entries.modules and (self._placement.dynamic or self._file.dynamic_dims):
+            why = "GPU kernels are written for fixed shapes" if for_gpu else "the model runs at no other size"
+            self._notes.append(f"The patch serves only the shapes of get_inputs(): {why}.")
 
     def profile(self, folder: Path) -> Profile:
         self._measure_ceilings_again()
         times = measure(lambda: self._file.run(self._model, self._inputs), self._graphs, self._device)
         self._measure_ceilings_again()
         ceilings = highest(self._ceilings)
-        hotspots = rank_hotspots(self._graphs, times, ceilings, folder, self._device)
+        hotspots = rank_hotspots(
+            self._graphs, times, ceilings, folder, self._device, bool(self._entries.modules)
+        )
         regions = [region for hotspot in hotspots for region in hotspot.occurrences]
         return Profile(
             identity=self._identity,
@@ -62,6 +79,8 @@ class Profiler:
             placement=self._placement,
             gpu=times.gpu,
             notes=(*self._notes, *left_out(self._graphs, regions), *times.notes),
+            entry_modules=self._entries.modules,
+            signatures=tuple(self._signatures if self._entries.modules else ()),
         )
 
     def _measure_ceilings_again(self) -> None:

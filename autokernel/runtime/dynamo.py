@@ -20,6 +20,20 @@ def compile_entry(backend: DynamoBackend) -> Callable[..., Any]:
     return torch.compile(entry, backend=backend, dynamic=False)
 
 
+def compile_varying_entry(backend: DynamoBackend) -> Callable[..., Any]:
+    """The same with `groups` after `forward`: lists of (tensor, axis) that are marked, and of one size."""
+    entry = types.FunctionType(_enter_varying.__code__.replace(), globals())
+    return torch.compile(entry, backend=backend, dynamic=False)
+
+
+def _enter_varying(forward: Callable[..., Any], groups: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    # Left alone, Dynamo gives each layer's keys and values a length of their own.
+    for (first, first_axis), *others in groups:
+        for tensor, axis in others:
+            torch._check(tensor.shape[axis] == first.shape[first_axis])
+    return forward(*args, **kwargs)
+
+
 def _enter(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 

@@ -9,6 +9,8 @@ import torch
 
 from .link import link
 from .program import Program
+from .sharing import shared
+from .sizes import named_axes
 from .stages import Values, make_stages
 from .watch import Watch
 
@@ -16,18 +18,18 @@ from .watch import Watch
 class Executable:
     """One program for any number of sets of weights, instances and threads."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, shares_prepared: bool = False) -> None:
         linked = link(program)
-        self.program = program
+        self.program, self._shares_prepared = program, shares_prepared
+        self._sizes = named_axes(program.inputs, program.buffers)
         made = {name for step in linked.prepare for name in step.writes}
         used = {name for step in linked.steps for name in step.reads}.union(program.outputs)
         self._prepared_names = sorted(made & used)
         sources = {name for step in linked.prepare for name in step.reads}
         self._packed = [position for position, name in enumerate(program.weights) if name in sources]
         self._prepare = make_stages(linked.prepare, program.weights, self._prepared_names, long_lived=True)
-        self.stages = make_stages(
-            linked.steps, {*program.inputs, *program.weights, *self._prepared_names}, program.outputs
-        )
+        given = {*program.inputs, *program.weights, *self._prepared_names, *self._sizes}
+        self.stages = make_stages(linked.steps, given, program.outputs)
         last_use = {name: stage for stage in self.stages for name in (*stage.reads, *stage.writes)}
         self._spent = [
             [
@@ -43,13 +45,17 @@ class Executable:
     @property
     def prepared_bytes(self) -> int:
         """What it holds beside the weights themselves."""
-        total = 0
+        return sum(self.prepared_memory.values())
+
+    @property
+    def prepared_memory(self) -> dict[int, int]:
+        """Those bytes by address, since programs may share them."""
+        own = {}
         for binding in self.bindings:
             weights = {binding.constants[name].untyped_storage().data_ptr() for name in self.program.weights}
             held = (tensor for name in self._prepared_names for tensor in _tensors(binding.constants[name]))
-            own = {t.data_ptr(): t.nbytes for t in held if t.untyped_storage().data_ptr() not in weights}
-            total += sum(own.values())
-        return total
+            own |= {t.data_ptr(): t.nbytes for t in held if t.untyped_storage().data_ptr() not in weights}
+        return own
 
     @property
     def bindings(self) -> list["Binding"]:
@@ -70,6 +76,8 @@ class Executable:
     def run(self, binding: "Binding", inputs: Sequence[torch.Tensor]) -> list[Any]:
         values = binding.constants.copy()
         values.update(zip(self.program.inputs, inputs, strict=True))
+        for size, (name, axis) in self._sizes.items():
+            values[size] = values[name].shape[axis]
         for run, spent in zip(binding.runners, self._spent, strict=True):
             run(values)
             for name in spent:
@@ -89,7 +97,8 @@ class Executable:
                 stage.bind({})(values)
             if ask_gpu:  # the next call may come on another stream
                 torch.cuda.current_stream().synchronize()
-            constants = {name: values[name] for name in self._prepared_names} | aliases
+            prepared = {name: values[name] for name in self._prepared_names}
+            constants = (shared(prepared, weights) if self._shares_prepared else prepared) | aliases
             owner = weakref.ref(self)
 
             def forget(_: object) -> None:

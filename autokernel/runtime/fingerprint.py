@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+AxisNames = Mapping[int, Sequence[str | None]]  # by a tensor's id: the names of its axes that vary
+
 _PLAIN_TENSORS = ("Tensor", "Parameter", "FakeTensor")
 _LIBRARIES = ("torch", "builtins", "operator", "_operator", "math")
 
@@ -19,9 +21,19 @@ def fingerprint(graph_module: GraphModule, example_inputs: Sequence[Any]) -> str
     """Node names, file names, the values of inputs and `requires_grad` do not count."""
     lines = [str(torch.get_default_dtype()), *_graph_lines(graph_module)]
     first_position: dict[int, int] = {}
+    symbols: dict[str, str] = {}
+    symbolic = any(isinstance(value, torch.SymInt) for value in example_inputs)
+    placeholders = graph_module.graph.find_nodes(op="placeholder")
+
+    def numbered(text: str) -> str:
+        return re.sub(r"\bs\d+\b", lambda found: symbols.setdefault(found[0], f"n{len(symbols)}"), text)
+
     for position, value in enumerate(example_inputs):
         if isinstance(value, torch.Tensor):
-            lines.append(f"{_layout(value)} is input {first_position.setdefault(id(value), position)}")
+            layout = _layout(placeholders[position].meta["example_value"] if symbolic else value)
+            lines.append(f"{numbered(layout)} is input {first_position.setdefault(id(value), position)}")
+        elif isinstance(value, torch.SymInt):
+            lines.append(numbered(str(value)))
         else:
             lines.append(_describe(value, {}))
     # GPUs are numbered as they appear, so that it does not matter which one holds the model.
@@ -30,25 +42,37 @@ def fingerprint(graph_module: GraphModule, example_inputs: Sequence[Any]) -> str
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def call_signature(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+def call_signature(args: Sequence[Any], kwargs: Mapping[str, Any], varying: AxisNames | None = None) -> str:
     """What the gate compares before Dynamo sees a call. Readable, because a miss shows it."""
-    named = (f"{name}={_argument(kwargs[name])}" for name in sorted(kwargs))
-    return f"({', '.join([*map(_argument, args), *named])})"
+    named = (f"{name}={_argument(kwargs[name], varying)}" for name in sorted(kwargs))
+    return f"({', '.join([*(_argument(value, varying) for value in args), *named])})"
 
 
-def _argument(value: Any) -> str:
+def _argument(value: Any, varying: AxisNames | None) -> str:
     match value:
+        case torch.Tensor() if varying and id(value) in varying and value.layout == torch.strided:
+            return _varying_layout(value, varying[id(value)])
         case torch.Tensor():
             return _layout(value).partition(":")[0]  # without the GPU's number
         case None | int() | float() | str():
             return repr(value)
         case tuple() | list():
-            return call_signature(value, {})
+            return call_signature(value, {}, varying)
         case Mapping():
-            return call_signature((), {str(key): item for key, item in value.items()})
+            return call_signature((), {str(key): item for key, item in value.items()}, varying)
         case _ if dataclasses.is_dataclass(value):
-            return call_signature((), {f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            return call_signature((), fields, varying)
     return type(value).__name__
+
+
+def _varying_layout(tensor: torch.Tensor, names: Sequence[str | None]) -> str:
+    sizes = (name if name and size > 1 else str(size) for name, size in zip(names, tensor.shape, strict=True))
+    order = ""
+    if not tensor.is_contiguous():
+        is_dense = tensor.permute(tensor.dim_order()).is_contiguous()
+        order = f" in the order {list(tensor.dim_order())}" if is_dense else " with gaps"
+    return f"{tensor.dtype}[{', '.join(sizes)}]{order} on {tensor.device.type}"
 
 
 def _layout(tensor: torch.Tensor) -> str:

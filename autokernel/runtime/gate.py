@@ -15,32 +15,46 @@ import torch
 from torch.nn.modules import module as global_hooks
 from torch.utils._pytree import tree_leaves
 
-from .dynamo import DynamoBackend, compile_entry
-from .fingerprint import call_signature
+from .entry import EntryCall, read_call
 from .hooks import Hooks, HookWatch
 from .importable import make_importable
 from .kernel_set import KernelSet
 from .miss import Miss, MissWarning
 from .pickling import reduce_gate
+from .varying import tokens_in_rows
 
 _first_call = threading.RLock()
-
-
-def trace(model: torch.nn.Module, backend: DynamoBackend) -> Callable[..., Any]:
-    """`model.forward` under Dynamo, with static shapes. Capture and the patch see the same graphs."""
-    return functools.partial(compile_entry(backend), model.forward)
 
 
 def install(model: torch.nn.Module, kernels: KernelSet, kind: "type[Gate]") -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"apply() needs a torch.nn.Module, not a {type(model).__name__}")
-    if getattr(model.forward, "kernels", None) is not kernels:
-        uninstall(model)
-        model.forward = kind(kernels, model.forward, model, HookWatch(model).hooks())
+    for path, module in _entry_modules(model, kernels).items():
+        if getattr(module.forward, "kernels", None) is not kernels:
+            uninstall(module)
+            module.forward = kind(kernels, module.forward, module, HookWatch(module).hooks(), path)
+
+
+def _entry_modules(model: torch.nn.Module, kernels: KernelSet) -> dict[str, torch.nn.Module]:
+    """A server may hold just the network that the model file wraps, and apply the patch to that."""
+    outermost = min(kernels.entry_modules, key=len)
+    for skipped in ("", outermost):
+        with contextlib.suppress(AttributeError):
+            return {
+                path: model.get_submodule(path.removeprefix(skipped).lstrip("."))
+                for path in kernels.entry_modules
+            }
+    raise TypeError(f"apply() needs a model with the submodules {', '.join(kernels.entry_modules)}")
+
+
+def gates_in(model: torch.nn.Module) -> dict[str, Any]:
+    """Any patch's gates, by their modules' paths. Each patch has a Gate class of its own."""
+    forwards = {path: vars(module).get("forward") for path, module in model.named_modules()}
+    return {path: forward for path, forward in forwards.items() if hasattr(forward, "kernels")}
 
 
 def uninstall(model: torch.nn.Module) -> None:
-    """Takes off any patch's gate. Each patch has a Gate class of its own."""
+    """Takes any patch's gate off this one module."""
     while hasattr(vars(model).get("forward"), "kernels"):
         forward = vars(model).pop("forward").original
         if getattr(forward, "__func__", None) is not type(model).forward:
@@ -48,12 +62,15 @@ def uninstall(model: torch.nn.Module) -> None:
 
 
 class Gate:
-    def __init__(self, kernels: KernelSet, forward: Any, model: torch.nn.Module, own_hooks: Hooks) -> None:
+    def __init__(
+        self, kernels: KernelSet, forward: Any, model: torch.nn.Module, own_hooks: Hooks, path: str = ""
+    ) -> None:
         # torch.export reads `forward.__code__`.
         functools.update_wrapper(self, forward, (*functools.WRAPPER_ASSIGNMENTS, "__code__"), updated=())
         self.model = model
         self.original = forward
         self.kernels = kernels
+        self._path = path
         # Hooks that the model came with, such as weight_norm's, are traced with it.
         self._own_hooks = own_hooks
         self._hooked_places = tuple(place for place, _ in own_hooks)
@@ -67,33 +84,33 @@ class Gate:
             return self.original(*args, **kwargs)
         if _is_on("AUTOKERNEL_DISABLE"):
             return self.original(*args, **kwargs)
+        if not self.kernels.entry_modules[self._path]:
+            return self._call(args, kwargs)
+        with tokens_in_rows(args, kwargs) as arguments:
+            return self._call(*arguments)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            signature = self._signature(args, kwargs)
-            miss = self._refusal(signature, (args, kwargs))
+            axes = self.kernels.entry_modules[self._path]
+            call = read_call(self._path, self._parameters, axes, args, kwargs)
+            miss = self._refusal(call.signature, (args, kwargs))
         except AttributeError as error:  # some of what the gate asks torch is private
             miss = _unknown_torch(error)
         if miss is not None:
             self._report(miss)
             return self.original(*args, **kwargs)
         with self.kernels.recording() as record:
-            result = self._run_traced(signature, args, kwargs)
+            result = self._run_traced(call)
         if record.miss or not record.graphs:
             self._report(record.miss or Miss("graph", "Dynamo did not trace this call"))
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Gate":
-        return type(self)(self.kernels, *copy.deepcopy((self.original, self.model), memo), self._own_hooks)
+        copies = copy.deepcopy((self.original, self.model), memo)
+        return type(self)(self.kernels, *copies, self._own_hooks, self._path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reduce_gate(self.kernels.package, self.original, self.model, self._own_hooks)
-
-    def _signature(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        """The same whether an input comes by position or by keyword."""
-        if kwargs:
-            with contextlib.suppress(TypeError):  # forward will refuse these, or a decorator takes them
-                bound = self._parameters.bind(*args, **kwargs)
-                return call_signature(bound.args, bound.kwargs)
-        return call_signature(args, kwargs)
+        return reduce_gate(self.kernels.package, self.original, self.model, self._own_hooks, self._path)
 
     def _refusal(self, signature: str, inputs: Any) -> Miss | None:
         self._hook_watch = self._hook_watch or HookWatch(self.model)
@@ -111,12 +128,12 @@ class Gate:
             return Miss("hooks", "forward hooks were added or removed")
         return self.kernels.refusal(signature)
 
-    def _run_traced(self, signature: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_traced(self, call: EntryCall) -> Any:
         # Instances share entries, so a second one costs no trace. Dynamo does not notice hooks on a module
         # that had none, and these modes would use up its eight recompiles: each gets an entry of its own.
         key: Hashable = (
-            signature,
-            tuple(kwargs),
+            call.signature,
+            tuple(call.kwargs),
             self._hooked_places,
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
@@ -124,32 +141,32 @@ class Gate:
         record = self.kernels.record
         if not (miss := self._untraceable.get(key)):
             try:
-                return self._enter(key, args, kwargs)
+                return self._enter(key, call)
             except _NoTraceError as error:
                 miss = error.args[0]
-        result = self.original(*args, **kwargs)
+        result = self.original(*call.args, **call.kwargs)
         record.miss = self._untraceable[key] = miss  # the call was sound, so another trace would fail too
         return result
 
-    def _enter(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _enter(self, key: Hashable, call: EntryCall) -> Any:
         entries = self.kernels.entries
         if key not in entries:
             with _first_call:
                 if key not in entries:
                     try:
                         make_importable(self.model)
-                        entry = compile_entry(self.kernels.backend)
+                        entry = call.compile(self.kernels.backend)
                     except Exception as error:
                         raise _NoTraceError(_unknown_torch(error)) from error
                     try:
-                        return self._call_entry(entry, args, kwargs)
+                        return self._call_entry(entry, call)
                     finally:
                         entries[key] = entry
-        return self._call_entry(entries[key], args, kwargs)
+        return self._call_entry(entries[key], call)
 
-    def _call_entry(self, entry: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_entry(self, entry: Callable[..., Any], call: EntryCall) -> Any:
         try:
-            return entry(self.original, *args, **kwargs)
+            return call.through(entry, self.original)
         except torch._dynamo.exc.TorchDynamoException as error:
             if self.kernels.record.graphs:  # running the model again would repeat their effects
                 raise

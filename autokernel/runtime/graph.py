@@ -10,15 +10,17 @@ from typing import Any
 import torch
 
 from .executable import Binding, Executable
-from .miss import MissWarning
+from .miss import Miss, MissWarning
 from .program import Program
 from .replay import Replayer
+from .sizes import evaluate
 
 
 class GraphProgram:
     """A program as a function of a Dynamo graph's `arguments`: its inputs and weights, mixed.
 
     With `replay`, its launches are recorded in a CUDA graph for each set of weights.
+    Arguments may be sizes. The program holds only for those that meet its `conditions`.
     """
 
     def __init__(
@@ -28,8 +30,10 @@ class GraphProgram:
         written: Sequence[str],
         results: Sequence[str | None],
         replay: bool = False,
+        conditions: Sequence[str] = (),
     ) -> None:
-        self._executable = Executable(program)
+        self._executable = Executable(program, shares_prepared=True)
+        self._arguments, self._conditions = arguments, conditions
         self._inputs, self._weights, self._written = (
             [arguments.index(name) for name in names] for names in (program.inputs, program.weights, written)
         )
@@ -45,16 +49,31 @@ class GraphProgram:
         return self._executable.prepared_bytes
 
     @property
+    def prepared_memory(self) -> dict[int, int]:
+        return self._executable.prepared_memory
+
+    @property
     def replay_bytes(self) -> int:
         return sum(replayer.held_bytes for replayer in list(self._replayers.values()))
 
-    def writes_to_shared_memory(self, values: Sequence[torch.Tensor]) -> bool:
+    def refusal(self, values: Sequence[Any]) -> Miss | None:
+        for condition in self._conditions:
+            if not evaluate(condition, dict(zip(self._arguments, values, strict=True))):
+                return Miss("inputs", f"the kernels need sizes with {condition}")
+        if self.writes_to_shared_memory(values):
+            return Miss("inputs", "the model writes to a tensor that shares memory with another")
+        return None
+
+    def writes_to_shared_memory(self, values: Sequence[Any]) -> bool:
         """The program orders its writes as if no argument had an alias."""
         if not self._written:
             return False
-        addresses, (known, shares) = [value.data_ptr() for value in values], self._last_sharing
+        addresses = [0 if isinstance(value, int) else value.data_ptr() for value in values]
+        known, shares = self._last_sharing
         if addresses != known:
-            storages = [value.untyped_storage().data_ptr() for value in values]
+            storages = [
+                0 if isinstance(value, int) else value.untyped_storage().data_ptr() for value in values
+            ]
             counts = Counter(storages)
             shares = any(storages[place] and counts[storages[place]] > 1 for place in self._written)
             self._last_sharing = addresses, shares
@@ -86,8 +105,8 @@ class GraphProgram:
         return self._replayers[binding](launch, inputs)
 
 
-def _gpu_of(values: Sequence[torch.Tensor]) -> torch.device | None:
-    return next((value.device for value in values if value.is_cuda), None)
+def _gpu_of(values: Sequence[Any]) -> torch.device | None:
+    return next((value.device for value in values if not isinstance(value, int) and value.is_cuda), None)
 
 
 def through_inductor(function: Callable[..., Any], mode: str | None = None) -> Callable[..., Any]:

@@ -19,6 +19,7 @@ from .graph import GraphProgram
 from .memory import scratch_bytes
 from .miss import Miss, MissError, MissWarning, failed_build
 from .native import load_team
+from .varying import Axes
 
 _OTHER_GRAPH = (
     "this call's graph differs from the verified ones. If the model, its adapters or a library have changed, "
@@ -36,7 +37,10 @@ class CallRecord:
 
 
 class KernelSet:
-    """`graphs` have a module `graph_<fingerprint>` in `package`. `plain_graphs` were left to PyTorch."""
+    """`graphs` have a module `graph_<fingerprint>` in `package`. `plain_graphs` were left to PyTorch.
+
+    `entry_modules` are the paths of the modules whose calls are traced, each with its axes that vary.
+    """
 
     def __init__(
         self,
@@ -45,11 +49,13 @@ class KernelSet:
         graphs: Sequence[str],
         plain_graphs: Sequence[str],
         signatures: Sequence[str],
-        placement: Mapping[str, str | None],
+        placement: Mapping[str, Any],
         target: str | None,
         vector_isa: str,
+        entry_modules: Mapping[str, Axes] | None = None,
     ) -> None:
-        self.placement = placement  # the device, and the dtype that the model was cast to
+        self.entry_modules = entry_modules or {"": {}}
+        self.placement = placement  # the device, the dtype that the model was cast to, and --dynamic
         self._target = target
         self.entries: dict[Hashable, Callable[..., Any]] = {}  # the gates' traced functions
         self.unknown_graphs: set[str] = set()
@@ -79,15 +85,18 @@ class KernelSet:
     def extra_memory(self) -> dict[str, int]:
         """The bytes that are held between calls, beside the model's own, over all instances."""
         programs = [found for found in list(self._loaded.values()) if isinstance(found, GraphProgram)]
+        prepared = {at: size for program in programs for at, size in program.prepared_memory.items()}
         return {
-            "prepared_weights": sum(program.prepared_bytes for program in programs),
+            "prepared_weights": sum(prepared.values()),
             "scratch": scratch_bytes(),
             "cuda_graphs": sum(program.replay_bytes for program in programs),
         }
 
     def refusal(self, signature: str) -> Miss | None:
         if signature not in self._signatures:
-            return Miss("inputs", f"the inputs are {signature}, but verified were {self._signatures[0]}")
+            return Miss(
+                "inputs", f"the inputs are {signature}, but verified were {' or '.join(self._signatures)}"
+            )
         return self._wrong_cpu
 
     def count_miss(self, miss: Miss, *, strict: bool) -> None:
@@ -99,7 +108,7 @@ class KernelSet:
             raise MissError(f"{self.package} cannot use its kernels ({miss.kind}): {miss.reason}")
         if first:
             message = f"{self.package} runs the original code ({miss.kind}): {miss.reason}"
-            warnings.warn(message, MissWarning, stacklevel=6)
+            warnings.warn(message, MissWarning, stacklevel=7)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[CallRecord]:
@@ -125,8 +134,8 @@ class KernelSet:
 
         def run(*args: Any) -> Any:
             found = refusal or self._find(name)
-            if isinstance(found, GraphProgram) and found.writes_to_shared_memory(args):
-                found = Miss("inputs", "the model writes to a tensor that shares memory with another")
+            if isinstance(found, GraphProgram):
+                found = found.refusal(args) or found
             record = self.record
             record.graphs += 1
             if not callable(found):

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 import torch
 
+from . import sizes
 from .build import BuildError, build
 from .gpu_steps import CudaStep, GpuStep, TritonStep, device_of
 from .native import address_of
-from .program import Buffer, Call, CudaLaunch, Kernel, Launch, Library, Program, Step
+from .program import Buffer, Call, CudaLaunch, Kernel, Launch, Library, Program, Size, Step
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class NativeStep:
     reads: Sequence[str]
     writes: Sequence[str]
     layouts: Sequence[Buffer]  # of the reads, then the writes
-    sizes: Sequence[int]
+    sizes: Sequence[Size]
 
 
 LinkedStep = NativeStep | Library
@@ -64,13 +65,25 @@ def _inline_call(call: Call, prefix: str, rename: Callable[[str], str], linked: 
         [rename(name) for name in names] for names in (call.inputs, call.weights, call.outputs)
     )
     inner = getattr(call.candidate, "program", None)
-    if isinstance(inner, Program) and getattr(call.candidate.forward, "only_runs_the_program", False):
+    if (
+        isinstance(inner, Program)
+        and getattr(call.candidate.forward, "only_runs_the_program", False)
+        and sizes.named_axes(inner.inputs, inner.buffers).keys() <= call.sizes.keys()
+    ):
         outer = dict(zip([*inner.inputs, *inner.outputs], [*inputs, *outputs], strict=True))
         outer |= {f"w{position}": name for position, name in enumerate(weights)}
+        outer |= {own: rename(name) for own, name in call.sizes.items()}
         _inline(inner, lambda name: outer.get(name, f"{prefix}.{name}"), linked)
     else:
         linked.prepare.append(Library(functools.partial(_instantiate, call.candidate), weights, [prefix]))
-        linked.steps.append(Library(lambda module, *tensors: module(*tensors), [prefix, *inputs], outputs))
+        linked.steps.append(Library(_call_module, [prefix, *inputs], outputs))
+
+
+def _call_module(module: torch.nn.Module, *inputs: torch.Tensor | int) -> object:
+    """A problem takes a size that none of its tensors shows as a tensor of that length."""
+    return module(
+        *(torch.zeros(each, dtype=torch.bool) if isinstance(each, int) else each for each in inputs)
+    )
 
 
 def _instantiate(candidate: type[torch.nn.Module], *weights: torch.Tensor) -> torch.nn.Module:
@@ -90,11 +103,15 @@ def _link_step(program: Program, step: Step, rename: Callable[[str], str]) -> Li
     if missing := [name for name in (*step.reads, *step.writes) if name not in program.buffers]:
         raise ValueError(f"the program's buffers give no layout for {', '.join(missing)}")
     layouts = [program.buffers[name] for name in (*step.reads, *step.writes)]
+    if not isinstance(step, Kernel) and any(sizes.names_in(sizes.sizes_of(each)) for each in layouts):
+        raise ValueError("only C++ and library steps may have buffers whose sizes vary")
     if isinstance(step, Launch):
         return Library(TritonStep(step, layouts), reads, writes)
     if isinstance(step, CudaLaunch):
         return Library(CudaStep(step, layouts, program.cuda_source), reads, writes)
-    return NativeStep(_function(program, step), reads, writes, layouts, step.sizes)
+    outer = functools.partial(sizes.renamed, rename=rename)
+    layouts = [sizes.with_sizes(layout, outer) for layout in layouts]
+    return NativeStep(_function(program, step), reads, writes, layouts, list(map(outer, step.sizes)))
 
 
 def _function(program: Program, kernel: Kernel) -> int:

@@ -38,6 +38,10 @@ def allocate(buffer: Buffer, device: torch.device | str = "cpu") -> torch.Tensor
     return torch.empty_strided(buffer.shape, strides_of(buffer), dtype=buffer.dtype, device=device)
 
 
+def layout_of(tensor: torch.Tensor) -> Buffer:
+    return Buffer(tensor.shape, tensor.dtype, tensor.stride())
+
+
 def placement(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     """The strides that matter: an axis of size 1 may have any."""
     return [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
@@ -68,6 +72,18 @@ def arena(size: int) -> torch.Tensor:
         start = memory.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
     return memory
+
+
+def in_one_arena(layouts: Sequence[Buffer]) -> list[torch.Tensor]:
+    """Zeroed, so that what two programs prepare alike is equal in its padding too."""
+    if not layouts:
+        return []
+    sizes = [aligned_bytes(layout) for layout in layouts]
+    pieces = arena(sum(sizes)).zero_().split(sizes)
+    return [
+        piece.view(layout.dtype).as_strided(layout.shape, strides_of(layout))
+        for piece, layout in zip(pieces, layouts, strict=True)
+    ]
 
 
 _idle_scratch: list[torch.Tensor] = []

@@ -6,17 +6,20 @@ from typing import Any
 
 import torch
 
+Size = Any  # an int, or for one that varies, Python over named sizes: "n0", "n0 * 64"
+
 
 @dataclass(frozen=True)
 class Buffer:
     """A tensor's layout. Strides are in elements, and row-major when left out.
 
     A `per_thread` buffer is scratch: each thread of a kernel step gets a copy of its own.
+    A name in a size gets its value from the first input that has an axis of just that name.
     """
 
-    shape: Sequence[int]
+    shape: Sequence[Size]
     dtype: torch.dtype = torch.float32
-    strides: Sequence[int] | None = None
+    strides: Sequence[Size] | None = None
     per_thread: bool = False
 
 
@@ -27,7 +30,7 @@ class Kernel:
     name: str
     reads: Sequence[str]
     writes: Sequence[str]
-    sizes: Sequence[int] = ()
+    sizes: Sequence[Size] = ()
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ class Call:
     inputs: Sequence[str]
     weights: Sequence[str]
     outputs: Sequence[str]
+    sizes: Mapping[str, str] = field(default_factory=dict)  # by the candidate's name for it: the caller's
 
 
 Step = Kernel | Launch | CudaLaunch | Library | Call

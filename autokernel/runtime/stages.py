@@ -2,16 +2,20 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
-from . import memory, native
+from . import memory, native, sizes
 from .link import LinkedStep, NativeStep
 from .program import Buffer, Library
 
 Values = dict[str, Any]
 Runner = Callable[[Values], None]
+
+_MOST_TABLES = 64
+_MOST_SIZES = 256
 
 
 class PythonStage:
@@ -29,6 +33,15 @@ class PythonStage:
             )
 
 
+class _Sized(NamedTuple):
+    """A stage at one choice of sizes and threads."""
+
+    table: native.Table
+    scratch_bytes: int
+    layouts: list[Buffer]  # the distinct ones
+    arguments: list[int]  # the steps' sizes that vary
+
+
 class NativeStage:
     """Kernel steps under one thread team. A buffer that no later stage needs lives in scratch memory."""
 
@@ -36,66 +49,80 @@ class NativeStage:
         self, steps: Sequence[NativeStep], defined: Collection[str], needed: Collection[str], long_lived: bool
     ) -> None:
         self._steps, self._long_lived = steps, long_lived
-        self._layouts: dict[str, Buffer] = {}
+        self._distinct: dict[Buffer, int] = {}
+        self._layout_at: dict[str, int] = {}  # each buffer's place among the distinct layouts
         self._lifetimes: dict[str, range] = {}
         for position, step in enumerate(steps):
             for name, layout in _operands(step):
-                self._layouts[name] = layout
+                self._layout_at[name] = self._distinct.setdefault(layout, len(self._distinct))
                 self._lifetimes[name] = range(self._lifetimes.get(name, [position])[0], position + 1)
-        self.reads = [name for name in self._layouts if name in defined]
-        self.writes = [name for name in self._layouts if name not in defined and name in needed]
-        # Base 0 is the scratch memory.
-        self._bases = {name: base for base, name in enumerate([*self.reads, *self.writes], start=1)}
-        self._tables: dict[int, tuple[native.Table, int]] = {}
+        self._given = [name for name in self._layout_at if name in defined]
+        self._arguments = list(dict.fromkeys(s for step in steps for s in step.sizes if isinstance(s, str)))
+        self._size_names = list(dict.fromkeys(name for step in steps for name in _size_names(step)))
+        self.reads = [*self._given, *self._size_names]
+        self.writes = [name for name in self._layout_at if name not in defined and name in needed]
+        # Base 0 is the scratch memory. The sizes that vary follow the buffers.
+        self._bases = {name: base for base, name in enumerate([*self._given, *self.writes], start=1)}
+        self._sized: dict[tuple[int, ...], _Sized] = {}
+        self._tables: dict[tuple[int, ...], tuple[native.Table, int]] = {}
         native.load_team()
 
     def bind(self, constants: Values) -> Runner:
         """Resolves the addresses of weights once, so that a call pays only for its inputs and outputs."""
-        held = {name: self._conform(name, constants[name]) for name in self.reads if name in constants}
-        addresses = native.table([0, *(held[name].data_ptr() if name in held else 0 for name in self._bases)])
+        layouts = list(self._distinct)
+        held = {
+            name: _conform(name, constants[name], layouts[self._layout_at[name]])
+            for name in self._given
+            if name in constants
+        }
+        known = [held[name].data_ptr() if name in held else 0 for name in self._bases]
+        addresses = native.table([0, *known, *[0] * len(self._arguments)])
         return functools.partial(
-            self._run, addresses, [name for name in self.reads if name not in held], held
+            self._run, addresses, [name for name in self._given if name not in held], held
         )
 
     def _run(self, addresses: native.Table, varying: list[str], _keep_alive: Values, values: Values) -> None:
+        key = native.team_size(), *[values[name] for name in self._size_names]
+        table, scratch_bytes, layouts, arguments = self._sized.get(key) or self._resolve(key)
         bases = type(addresses).from_buffer_copy(addresses)
-        tensors = {name: self._conform(name, values[name]) for name in varying}
-        tensors.update(zip(self.writes, self._allocate_results(), strict=True))
+        bases[len(bases) - len(arguments) :] = arguments
+        tensors = {name: _conform(name, values[name], layouts[self._layout_at[name]]) for name in varying}
+        written = [layouts[self._layout_at[name]] for name in self.writes]
+        results = memory.in_one_arena(written) if self._long_lived else map(memory.allocate, written)
+        tensors.update(zip(self.writes, results, strict=True))
         for name, tensor in tensors.items():
             bases[self._bases[name]] = tensor.data_ptr()
-        threads = native.team_size()
-        if threads not in self._tables:
-            self._tables[threads] = self._plan(threads)
-        table, scratch_bytes = self._tables[threads]
         scratch = memory.borrow_scratch(scratch_bytes)
         bases[0] = scratch.data_ptr()
-        native.launch(table, bases, threads)
+        native.launch(table, bases, key[0])
         memory.return_scratch(scratch)
         values.update(tensors)
 
-    def _conform(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_cpu:
-            raise ValueError(f"{name} is on {tensor.device}, but a C++ step runs on the CPU")
-        return memory.conform(name, tensor, self._layouts[name])
+    def _resolve(self, key: tuple[int, ...]) -> _Sized:
+        threads, known = key[0], dict(zip(self._size_names, key[1:], strict=True))
+        layouts = [sizes.at(layout, known) for layout in self._distinct]
+        layouts = [replace(layout, strides=memory.strides_of(layout)) for layout in layouts]
+        room = [memory.aligned_bytes(layout) for layout in layouts]
+        # Rounded up to powers of two, so that a growing cache does not need a new plan at each step.
+        for position, layout in enumerate(self._distinct):
+            if sizes.names_in(sizes.sizes_of(layout)):
+                room[position] = 1 << (max(room[position], memory.ALIGNMENT) - 1).bit_length()
+        plan = self._tables.get((threads, *room)) or self._plan(threads, room)
+        sized = _Sized(*plan, layouts, [sizes.evaluate(size, known) for size in self._arguments])
+        _remember(self._tables, (threads, *room), plan, _MOST_TABLES)
+        _remember(self._sized, key, sized, _MOST_SIZES)
+        return sized
 
-    def _allocate_results(self) -> list[torch.Tensor]:
-        layouts = [self._layouts[name] for name in self.writes]
-        if not self._long_lived or not layouts:
-            return [memory.allocate(layout) for layout in layouts]
-        sizes = [memory.aligned_bytes(layout) for layout in layouts]
-        return [
-            piece.view(layout.dtype).as_strided(layout.shape, memory.strides_of(layout))
-            for piece, layout in zip(memory.arena(sum(sizes)).split(sizes), layouts, strict=True)
-        ]
-
-    def _plan(self, threads: int) -> tuple[native.Table, int]:
+    def _plan(self, threads: int, room: Sequence[int]) -> tuple[native.Table, int]:
         """The table that team.cpp walks, and the bytes of scratch that it needs."""
-        sizes = {
-            name: memory.aligned_bytes(layout) * (threads if layout.per_thread else 1)
-            for name, layout in self._layouts.items()
+        layouts = list(self._distinct)
+        scratch = {
+            name: room[at] * (threads if layouts[at].per_thread else 1)
+            for name, at in self._layout_at.items()
             if name not in self._bases
         }
-        offsets, scratch_bytes = memory.plan_offsets(sizes, self._lifetimes)
+        offsets, scratch_bytes = memory.plan_offsets(scratch, self._lifetimes)
+        slots = {size: base for base, size in enumerate(self._arguments, start=len(self._bases) + 1)}
         entries: list[int] = []
         for step in self._steps:
             entries += [step.function, len(step.layouts), len(step.sizes)]
@@ -103,9 +130,28 @@ class NativeStage:
                 if name in self._bases:
                     entries += [self._bases[name], 0, 0]
                 else:
-                    entries += [0, offsets[name], memory.aligned_bytes(layout) if layout.per_thread else 0]
-            entries += step.sizes
+                    entries += [0, offsets[name], room[self._layout_at[name]] if layout.per_thread else 0]
+            for size in step.sizes:
+                entries += [slots[size], 0] if isinstance(size, str) else [0, size]
         return native.table([*entries, 0]), scratch_bytes
+
+
+def _conform(name: str, tensor: torch.Tensor, layout: Buffer) -> torch.Tensor:
+    if not tensor.is_cpu:
+        raise ValueError(f"{name} is on {tensor.device}, but a C++ step runs on the CPU")
+    return memory.conform(name, tensor, layout)
+
+
+def _remember(cache: dict[Any, Any], key: object, value: object, limit: int) -> None:
+    if len(cache) >= limit:
+        cache.clear()
+    cache[key] = value
+
+
+def _size_names(step: LinkedStep) -> list[str]:
+    if isinstance(step, Library):
+        return []
+    return sizes.names_in([*step.sizes, *(size for each in step.layouts for size in sizes.sizes_of(each))])
 
 
 Stage = PythonStage | NativeStage
@@ -145,10 +191,7 @@ def _native_run(steps: Sequence[LinkedStep]) -> list[NativeStep]:
     for step in steps:
         if isinstance(step, Library):
             break
-        wanted = {
-            name: (tuple(layout.shape), memory.placement(layout.shape, memory.strides_of(layout)))
-            for name, layout in _operands(step)
-        }
+        wanted = {name: _arrangement(layout) for name, layout in _operands(step)}
         if any(seen.get(name, layout) != layout for name, layout in wanted.items()):
             break
         seen |= wanted
@@ -156,11 +199,19 @@ def _native_run(steps: Sequence[LinkedStep]) -> list[NativeStep]:
     return run
 
 
+@functools.lru_cache(maxsize=4096)
+def _arrangement(layout: Buffer) -> object:
+    generic = sizes.at_generic_sizes(layout)
+    return generic.shape, memory.placement(generic.shape, memory.strides_of(generic))
+
+
 def _check_order(steps: Sequence[LinkedStep], given: Collection[str], results: Collection[str]) -> None:
     defined = set(given)
     for step in steps:
         if early := [name for name in step.reads if name not in defined]:
             raise ValueError(f"a step reads {early[0]} before any step writes it")
+        if unknown := [name for name in _size_names(step) if name not in given]:
+            raise ValueError(f"a step uses the size {unknown[0]}, which no input gives it")
         if fixed := [name for name in step.writes if name in given]:
             raise ValueError(f"a step writes {fixed[0]}, which is an input, a weight or prepared")
         defined.update(step.writes)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from . import gate, watch
 from .chip import wrong_gpu
+from .entry import EntryCall
 from .fingerprint import call_signature
 from .interception import Interception, definition, find_function, interception_of, is_plain, is_users
 from .kernel_set import KernelSet
@@ -67,8 +68,8 @@ class Substitutes(KernelSet):
 class SubstitutingGate(gate.Gate):
     kernels: Substitutes
 
-    def _run_traced(self, signature: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        record = self.kernels.record
+    def _run_traced(self, call: EntryCall) -> Any:
+        record, args, kwargs = self.kernels.record, call.args, call.kwargs
         record.graphs = 1
         if not self._is_unchanged:
             record.miss = Miss("graph", "the code that the kernels replace has changed")

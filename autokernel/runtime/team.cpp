@@ -47,7 +47,7 @@ void barrier(Team& team, int threads) {
 }
 
 // The table holds, per step: its function, the counts of its buffers and sizes, (base, offset, offset per
-// thread) for each buffer, and the sizes. A zero ends it.
+// thread) for each buffer, and (base, value) for each size: one that varies is held as a base. A zero ends it.
 void run_steps(void* shared) {
   Team& team = *static_cast<Team*>(shared);
   const int thread = team.openmp->thread(), threads = team.openmp->threads();
@@ -58,8 +58,10 @@ void run_steps(void* shared) {
     entry += 3;
     for (Index i = 0; i < buffer_count; ++i, entry += 3)
       buffers[i] = team.bases[entry[0]] + entry[1] + entry[2] * thread;
-    function({buffers, entry, thread, threads, &team.ticket, &team.failed});
-    entry += size_count;
+    Index sizes[size_count + 1];
+    for (Index i = 0; i < size_count; ++i, entry += 2)
+      sizes[i] = entry[0] ? reinterpret_cast<Index>(team.bases[entry[0]]) : entry[1];
+    function({buffers, sizes, thread, threads, &team.ticket, &team.failed});
     if (*entry) barrier(team, threads);
   }
 }

@@ -64,6 +64,9 @@ def optimize(
     dtype: Annotated[
         str | None, _setting("DTYPE", "fp32|fp16|bf16", "Cast the model and its inputs.")
     ] = None,
+    dynamic: Annotated[
+        bool, _setting("DYNAMIC", None, "Batch and length vary in use. DYNAMIC_DIMS says it exactly.")
+    ] = False,
     backend: Annotated[str, _setting("BACKEND", "auto|triton|cuda|cpp", "The kernels' language.")] = "auto",
     target: Annotated[str | None, _setting("TARGET", "sm_90", "The GPU to compile for, without one.")] = None,
     region: Annotated[
@@ -110,6 +113,7 @@ def optimize(
         target=target,
         device=device,
         dtype=dtype,
+        dynamic=dynamic,
         llm=coder,
         judge_llm=judge_llm,
         api_base=api_base if coder else None,

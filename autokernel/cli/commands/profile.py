@@ -18,6 +18,7 @@ def profile(
     dtype: Annotated[
         str | None, typer.Option(metavar="T", help="Cast to float32, float16 or bfloat16.")
     ] = None,
+    dynamic: Annotated[bool, typer.Option(help="Batch and length vary in use.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show where a model spends its time, and what each hotspot could gain."""
@@ -29,4 +30,4 @@ def profile(
 
     progress = ConsoleProgress()
     path = model_file(model, inputs or (), init, checkpoint, progress)
-    show(profile(path, progress, Placement(device=device, dtype=dtype)), as_json)
+    show(profile(path, progress, Placement(device=device, dtype=dtype, dynamic=dynamic)), as_json)

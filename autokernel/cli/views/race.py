@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 _RESULT_KEYS = {"eager_ms", "compile_ms", "optimized_ms", "speedup", "interval"}
-_DETAIL_KEYS = {"best_baseline", "skipped", "policy", "tf32_ms", "extra_bytes"}
+_DETAIL_KEYS = {"best_baseline", "skipped", "policy", "tf32_ms", "extra_bytes", "shapes", "generation"}
 
 
 def show(verdict: ModelVerdict, as_json: bool) -> None:
@@ -46,6 +46,13 @@ def print_race(console: "Console", race: RaceResult | None) -> None:
         say(console, f"Skipped {name}: {why}")
     for name, time_ms in race.tf32_ms.items():
         say(console, f"Less precise, so no baseline: {name} takes {time_ms:.4g} ms.")
+    for name, speed in race.generation.items():
+        say(
+            console,
+            f"{name}: first token in {speed.first_token_ms:.3g} ms, then {speed.tokens_per_s:.3g} tokens/s.",
+        )
+    if race.shapes:
+        say(console, f"Each time is the mean over inputs of {', '.join(race.shapes)}.")
     if race.policy:
         say(console, f"Timed by {race.policy}.")
     if race.extra_bytes:

@@ -1,5 +1,6 @@
 """Each kernel as one C++ step."""
 
+import re
 from collections.abc import Callable, Sequence
 
 import torch
@@ -20,14 +21,19 @@ from autokernel.codegen.index import literal
 from autokernel.codegen.kernels import Contraction, Kernel, Map, Pack, Tensor, reads
 from autokernel.codegen.rewrite import Lanes, substitution
 from autokernel.codegen.rows import as_rows, has_row_reductions
+from autokernel.codegen.size import Size
 from autokernel.core.knob import Choices, Knob
 
 _ELEMENT_TYPES = {torch.float32: "float", torch.int64: "int64_t", torch.int32: "int32_t", torch.bool: "bool"}
 _ROW_PIECE = 2048  # a long row is shared among threads in pieces of this many elements
 
 
-def knobs(kernels: Sequence[Kernel]) -> list[Knob]:
-    found = [knob for prefix, kernel in _contractions(kernels) for knob in contraction_knobs(kernel, prefix)]
+def knobs(kernels: Sequence[Kernel], shares_weights: bool = False) -> list[Knob]:
+    found = [
+        knob
+        for prefix, kernel in _contractions(kernels)
+        for knob in contraction_knobs(kernel, prefix, shares_weights)
+    ]
     if any(isinstance(kernel, Map) for kernel in kernels):
         found += [
             Knob(name="map.sharing", values=("even", "serial", "dynamic"), concern="threading"),
@@ -66,9 +72,13 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
             assert isinstance(kernel, Contraction)
             kind = _print_contraction(emitter, kernel, plans[kernel.target], writes[1], functions, position)
         name = f"{kind}{position}"
-        functions.append("\n".join([f"AK_STEP({name}) {{", *indented(emitter.scopes[0].lines, "  "), "}"]))
+        lines = emitter.scopes[0].lines
+        sizes = sorted(set(re.findall(r"\bn\d+\b", "\n".join(lines))))
+        lines[:0] = [f"const Index {size} = step.sizes[{slot}];" for slot, size in enumerate(sizes)]
+        functions.append("\n".join([f"AK_STEP({name}) {{", *indented(lines, "  "), "}"]))
         names = [[tensor.name for tensor in tensors] for tensors in (reads(kernel), writes)]
-        steps.append(PrintedStep(kernel, f"Kernel({name!r}, reads={names[0]}, writes={names[1]})"))
+        given = f", sizes={sizes}" if sizes else ""
+        steps.append(PrintedStep(kernel, f"Kernel({name!r}, reads={names[0]}, writes={names[1]}{given})"))
     return Printed("\n\n".join(functions), steps, buffers)
 
 
@@ -111,13 +121,13 @@ def _print_map(emitter: CppEmitter, kernel: Map, choices: Choices) -> str:
         if column.attr == 1:
             return store()
         span = f"0, {column.attr}"
-        if pieces > 1:
+        if pieces != 1:
             emitter.emit(f"const Index row = unit / {pieces}, begin = unit % {pieces} * {_ROW_PIECE};")
             span = f"begin, least(begin + {_ROW_PIECE}, {column.attr})"
         body = _vector_function(emitter, {column: "column"}, store, capture="&")
         return f"for_vectors<{choices.get('map.unroll', 1)}>({span}, {body});"
 
-    work = emitter.function(f"[=](Index {'unit' if pieces > 1 else 'row'})", {row: "row"}, Loop(), run_row)
+    work = emitter.function(f"[=](Index {'unit' if pieces != 1 else 'row'})", {row: "row"}, Loop(), run_row)
     emitter.emit(f"for_each<{choices.get('map.sharing', 'even')}>(step, {row.attr * pieces}, {work});")
     return "reduce" if any(expr.op == "reduce" for expr in walk(kernel.body)) else "map"
 
@@ -148,7 +158,15 @@ def _print_contraction(
             "block_depth": plan.block_depth,
             "prefetch": int(plan.prefetch),
         }
-    members = [f"static constexpr Index {name} = {value};" for name, value in constants.items()]
+    varying = {name: value for name, value in constants.items() if isinstance(value, Size)}
+    if "rows" in varying and not softmax:
+        constants["usual_rows"] = int(kernel.row.attr)
+    members = [f"Index {name};" for name in varying]
+    members += [
+        f"static constexpr Index {name} = {value};"
+        for name, value in constants.items()
+        if name not in varying
+    ]
     members.append(f"static constexpr Sharing sharing = {plan.sharing};")
     functions.append("\n".join([f"struct Plan{position} {{", *indented(members, "  "), "};"]))
 
@@ -175,5 +193,8 @@ def _print_contraction(
     emitter.emit(*(f"const auto {name} = {text};" for name, text in lambdas.items()))
     left, *others = lambdas
     arguments = [left, *(emitter.pointers[tensor] for tensor in (*kernel.packed, scratch)), *others]
-    emitter.emit(f"{kind}<Plan{position}>(step, {', '.join(arguments)});")
+    if varying:
+        arguments.append(f"Plan{position}{{{', '.join(map(str, varying.values()))}}}")
+    masked = ", true" if softmax and softmax.masked else ""
+    emitter.emit(f"{kind}<Plan{position}{masked}>(step, {', '.join(arguments)});")
     return kind

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 import torch
 
 from autokernel.codegen.kernels import Contraction
+from autokernel.codegen.size import Size
 from autokernel.core.knob import Choices, Knob
 
 VECTOR_WIDTHS = (4, 8, 16)  # NEON, AVX2, AVX-512: buffers are sized to fit them all
 _FMA_LATENCY, _FMA_PORTS, _LOAD_PORTS = 4, 2, 2
 _TILES_OFFERED = 6
 _MAX_TILE_ROWS, _MAX_TILE_VECTORS = 12, 8
-_FEW_ROWS = 32
+_FEW_ROWS, _MANY_ROWS = 32, 240
+_ANY_SIZE = 3 << 20
 _PASS_FLOATS = 64 * 1024  # of left rows per pass, so that they stay in a small L2 cache
 
 
@@ -23,7 +25,7 @@ def _vector_unit() -> tuple[int, int]:
 
 
 def ceil_div(count: int, unit: int) -> int:
-    return -(-count // unit)
+    return (count + unit - 1) // unit
 
 
 def round_up(count: int, unit: int) -> int:
@@ -31,7 +33,7 @@ def round_up(count: int, unit: int) -> int:
 
 
 def padded_columns(columns: int, vectors: int) -> int:
-    return max(round_up(columns, vectors * width) for width in VECTOR_WIDTHS)
+    return round_up(columns, vectors * max(VECTOR_WIDTHS))
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,18 @@ class Plan:
     sharing: str
 
 
-def contraction_knobs(kernel: Contraction, prefix: str) -> list[Knob]:
+def contraction_knobs(kernel: Contraction, prefix: str, shares_weights: bool) -> list[Knob]:
     def knob(name: str, concern: str, values: Sequence[object]) -> Knob:
         return Knob.model_validate(
             {"name": prefix + name, "concern": concern, "values": [*dict.fromkeys(map(str, values))]}
         )
 
-    rows, depth = kernel.row.attr, kernel.depth.attr
-    knobs = [knob("tile", "compute", [f"{height}x{vectors}" for height, vectors in _tiles(kernel)])]
+    rows, depth = _largest(kernel.row.attr), _largest(kernel.depth.attr)
+    tiles = _tiles(kernel, kernel.row.attr)
+    if shares_weights and not kernel.softmax:  # the width decides how they are packed
+        width = _tiles(kernel, _MANY_ROWS)[0][1]
+        tiles = [tile for tile in tiles if tile[1] == width]
+    knobs = [knob("tile", "compute", [f"{height}x{vectors}" for height, vectors in tiles[:_TILES_OFFERED]])]
     if kernel.softmax:
         knobs += [
             knob("block_rows", "memory", [min(rows, limit) for limit in (48, 24, 96, 256)]),
@@ -62,7 +68,7 @@ def contraction_knobs(kernel: Contraction, prefix: str) -> list[Knob]:
         ]
     else:
         # Few rows are bound by the weights: read those in order, in pieces that stay in L1.
-        streaming = rows <= _FEW_ROWS
+        streaming = kernel.row.attr <= _FEW_ROWS
         depths = [
             min(depth, limit) for limit in ((128, 256, 64, 512) if streaming else (512, 256, 1024, 128))
         ]
@@ -82,17 +88,21 @@ def contraction_knobs(kernel: Contraction, prefix: str) -> list[Knob]:
 
 def plan_for(kernel: Contraction, prefix: str, choices: Choices) -> Plan:
     tile_rows, tile_vectors = map(int, choices[prefix + "tile"].split("x"))
+    depth = _largest(kernel.depth.attr)
     return Plan(
         tile_rows=tile_rows,
         tile_vectors=tile_vectors,
-        block_rows=_even_block(kernel.row.attr, int(choices[prefix + "block_rows"]), tile_rows),
+        block_rows=_even_block(_largest(kernel.row.attr), int(choices[prefix + "block_rows"]), tile_rows),
         block_panels=int(choices[prefix + "block_panels"]),
-        block_depth=_even_block(
-            kernel.depth.attr, int(choices.get(prefix + "block_depth", kernel.depth.attr)), 16
-        ),
+        block_depth=_even_block(depth, int(choices.get(prefix + "block_depth", depth)), 16),
         prefetch=choices.get(prefix + "prefetch") == "on",
         sharing=choices[prefix + "sharing"],
     )
+
+
+def _largest(extent: int) -> int:
+    """What blocks are cut to. A size that varies may be far greater than in the example."""
+    return _ANY_SIZE if isinstance(extent, Size) else extent
 
 
 def _even_block(extent: int, limit: int, unit: int) -> int:
@@ -100,11 +110,12 @@ def _even_block(extent: int, limit: int, unit: int) -> int:
     return round_up(ceil_div(extent, ceil_div(extent, limit)), unit)
 
 
-def _tiles(kernel: Contraction) -> list[tuple[int, int]]:
+def _tiles(kernel: Contraction, rows: int) -> list[tuple[int, int]]:
     """Register tiles that fit, ordered by the cycles that their FMAs and loads take on this shape."""
     lanes, registers = _vector_unit()
-    rows = kernel.row.attr
-    widths = [kernel.column.attr, *([kernel.softmax.key.attr] if kernel.softmax else [])]
+    # Rows that vary are taken at the example's count, and at as many as leave no remainder.
+    counts = [int(rows), _MANY_ROWS] if isinstance(rows, Size) else [rows]
+    widths = [int(kernel.column.attr), *([int(kernel.softmax.key.attr)] if kernel.softmax else [])]
 
     def cost(tile: tuple[int, int]) -> float:
         height, vectors = tile
@@ -117,12 +128,13 @@ def _tiles(kernel: Contraction) -> list[tuple[int, int]]:
             )
 
         padding = sum(round_up(width, vectors * lanes) / width for width in widths)
-        return (rows // height * cycles(height) + cycles(rows % height)) * padding / vectors
+        per_row = sum((count // height * cycles(height) + cycles(count % height)) / count for count in counts)
+        return per_row * padding / vectors
 
     tiles = [
         (height, vectors)
-        for height in range(1, min(rows, _MAX_TILE_ROWS) + 1)
+        for height in range(1, min(max(counts), _MAX_TILE_ROWS) + 1)
         for vectors in range(1, _MAX_TILE_VECTORS + 1)
         if height * vectors + (vectors if height > 1 else 0) + 1 <= registers
     ]
-    return sorted(tiles, key=cost)[:_TILES_OFFERED]
+    return sorted(tiles, key=cost)

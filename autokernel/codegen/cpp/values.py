@@ -158,7 +158,7 @@ class CppEmitter(Emitter[Loop]):
         variable, body = expr.args
         name, combine = self.fresh("k"), expr.attr.capitalize()
         if not self.is_vector(expr) and runs_along(body, variable) and variable.attr >= 4:
-            loop = Loop(Lanes(variable), count=self.fresh("n"))
+            loop = Loop(Lanes(variable), count=self.fresh("lanes"))
             head = f"[&](Index {name}, int {loop.count})"
             term = self.function(head, {variable: name}, loop, lambda: f"return {self.vector(body)};")
             return f"reduce<{combine}>({variable.attr}, {term})"

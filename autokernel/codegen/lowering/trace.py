@@ -1,12 +1,17 @@
 """Runs a problem on fake tensors and lowers each ATen call that it makes."""
 
+import contextlib
 import inspect
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+from unittest import mock
 
 import torch
 from torch._decomp import decomposition_table
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,6 +28,7 @@ from autokernel.codegen.lowering import (  # noqa: F401 (their rules)
     reductions,
 )
 from autokernel.codegen.lowering.builder import RULES, Builder, Operand, require
+from autokernel.codegen.lowering.symbols import Symbols
 from autokernel.core.errors import UnsupportedError
 
 _QUADRATIC = (torch.ops.aten.cumsum, torch.ops.aten.cumprod)  # as torch decomposes them
@@ -33,19 +39,45 @@ def lower(path: Path, for_gpu: bool) -> Lowered:
     file = ModelFile(path)
     model, real_inputs = file.build(), file.inputs()
     require(all(isinstance(value, torch.Tensor) for value in real_inputs), "inputs that are not tensors")
-    fake_mode, tracer = FakeTensorMode(allow_non_fake_inputs=True), _Tracer(Builder(for_gpu))
+    symbols = Symbols({} if for_gpu else file.dynamic_dims, real_inputs)
+    fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=symbols.environment)
+    tracer = _Tracer(Builder(for_gpu), symbols)
 
     def declare(
-        name: str, real: torch.Tensor, role: Literal["input", "weight"]
+        name: str, real: torch.Tensor, role: Literal["input", "weight"], layout: Sequence[Sequence[Any]]
     ) -> tuple[torch.Tensor, Tensor]:
         tracer.builder.require_dtype(real.dtype)
         require(real.numel(), "empty tensors")
         with fake_mode:
-            fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device="cpu")
-        return fake, tracer.bind(fake, Tensor(name, tuple(real.shape), real.stride(), real.dtype, role))
+            fake = torch.empty_strided(*layout, dtype=real.dtype, device="cpu")
+        shape, strides = map(symbols.sizes, layout)
+        return fake, tracer.bind(fake, Tensor(name, shape, strides, real.dtype, role))
 
-    inputs = [declare(f"x{position}", real, "input") for position, real in enumerate(real_inputs)]
-    weights = {name: declare(name, real, "weight") for name, real in model.state_dict().items()}
+    def runs_at(sizes: Mapping[str, int]) -> bool:
+        quiet = mock.patch.object(fake_tensor.log, "disabled", True)  # it logs each error that it raises
+        with (
+            contextlib.suppress(Exception),
+            quiet,
+            torch.no_grad(),
+            FakeTensorMode(allow_non_fake_inputs=True),
+        ):
+            model(
+                *(
+                    torch.empty_strided(*symbols.layout(at, sizes), dtype=x.dtype)
+                    for at, x in enumerate(real_inputs)
+                )
+            )
+            return True
+        return False
+
+    inputs = [
+        declare(f"x{position}", real, "input", symbols.layout(position, symbols.traced))
+        for position, real in enumerate(real_inputs)
+    ]
+    weights = {
+        name: declare(name, real, "weight", (real.shape, real.stride()))
+        for name, real in model.state_dict().items()
+    }
     state = {name: fake for name, (fake, _) in weights.items()}
     try:
         with torch.no_grad(), fake_mode, tracer:
@@ -58,12 +90,36 @@ def lower(path: Path, for_gpu: bool) -> Lowered:
         raise UnsupportedError(f"the generator cannot trace the problem: {str(error)[:200]}") from error
     several = isinstance(results, tuple) and len(results) > 1
     outputs = tracer.outputs(results if several else [results])
+    symbols.require_general_trace(runs_at)
     return Lowered(
         inputs=tuple(tensor for _, tensor in inputs),
         weights=tuple(tensor for _, tensor in weights.values()),
         outputs=outputs,
         kernels=tuple(tracer.builder.kernels),
+        shares_weights=getattr(file.module, "SHARES_WEIGHTS", False),
     )
+
+
+@dataclass(frozen=True)
+class _Result:
+    """What a rule may ask of an operator's result, in the generator's sizes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def stride(self) -> tuple[int, ...]:
+        return self.strides
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
 
 
 def _storage(fake: torch.Tensor) -> int:
@@ -77,9 +133,9 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 class _Tracer(TorchDispatchMode):
     """Knows which Tensor each storage holds. A view is then just its strides and offset."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, symbols: Symbols) -> None:
         super().__init__()
-        self.builder = builder
+        self.builder, self._symbols = builder, symbols
         # The fake tensor is kept so that its storage's address is not used again.
         self._contents: dict[int, tuple[torch.Tensor, Tensor]] = {}
 
@@ -90,18 +146,18 @@ class _Tracer(TorchDispatchMode):
     def outputs(self, results: Sequence[Any]) -> tuple[Tensor, ...]:
         require(all(isinstance(result, torch.Tensor) for result in results), "results that are not tensors")
         outputs = []
-        for result in results:
-            strides = result.stride() if index.is_dense(result.shape, result.stride()) else None
-            outputs.append(
-                self.builder.map(self._operand(result), result.shape, strides, result.dtype).tensor
-            )
+        for result in map(self._operand, results):
+            strides = result.strides if index.is_dense(result.shape, result.strides) else None
+            outputs.append(self.builder.map(result, result.shape, strides, result.tensor.dtype).tensor)
         return tuple(outputs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if kwargs.get("device") is not None:  # the trace is the same wherever the problem runs
             kwargs = {**kwargs, "device": torch.device("cpu")}
-        if func.namespace == "prim":  # a question about a tensor, such as its device
+        if func.namespace == "prim" or func.__name__.startswith(
+            "sym_"
+        ):  # a question about a tensor, such as its device
             return func(*args, **kwargs)
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
             with self:  # inside a decomposition, composite operators arrive whole
@@ -125,7 +181,7 @@ class _Tracer(TorchDispatchMode):
 
     def _require_own_tensor(self, name: str, written: torch.Tensor) -> None:
         _, tensor = self._contents.get(_storage(written), (None, None))
-        whole = written.nbytes == written.untyped_storage().nbytes()
+        whole = written.numel() * written.element_size() == written.untyped_storage().nbytes()
         own = tensor is None or tensor.role == "computed"
         require(
             whole and own and name.removesuffix("_") in RULES and name.endswith("_"), f"this in-place {name}"
@@ -137,17 +193,24 @@ class _Tracer(TorchDispatchMode):
         )
         _, tensor = self._contents[_storage(fake)]
         require(fake.dtype == tensor.dtype and fake.numel(), "empty or reinterpreted views")
-        return Operand(tensor, tuple(fake.shape), fake.stride(), int(fake.storage_offset()))
+        view = self._result(fake)
+        return Operand(tensor, view.shape, view.strides, self._symbols.size(fake.storage_offset()))
+
+    def _result(self, fake: torch.Tensor) -> _Result:
+        return _Result(self._symbols.sizes(fake.shape), self._symbols.sizes(fake.stride()), fake.dtype)
 
     def _apply_rule(self, name: str, results: list[torch.Tensor], args: Any, kwargs: Any) -> None:
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._operand, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(torch.SymInt, self._symbols.size, (args, kwargs))
         self.builder.require_dtype(results[0].dtype)
         require(
             len(self.builder.kernels) < _MAX_OPERATIONS,
             f"problems of more than {_MAX_OPERATIONS:,} primitive operations, such as a long Python loop",
         )
         try:
-            call = inspect.signature(RULES[name]).bind(self.builder, results[0], *args, **kwargs)
+            call = inspect.signature(RULES[name]).bind(
+                self.builder, self._result(results[0]), *args, **kwargs
+            )
         except TypeError:
             raise UnsupportedError(f"the generator does not support this form of {name}") from None
         definitions = RULES[name](*call.args, **call.kwargs)
@@ -169,4 +232,5 @@ class _Tracer(TorchDispatchMode):
                 self._define(result, self._operand(part))
 
     def _define(self, result: torch.Tensor, definition: Any) -> None:
-        self.bind(result, self.builder.map(definition, result.shape, result.stride(), result.dtype).tensor)
+        layout = self._result(result)
+        self.bind(result, self.builder.map(definition, layout.shape, layout.strides, result.dtype).tensor)

@@ -4,6 +4,12 @@
 
 namespace ak {
 
+template <class Plan>
+constexpr Index usual_rows() {
+  if constexpr (ROWS_VARY<Plan>) return Plan::usual_rows;
+  else return Plan::rows;
+}
+
 // `Plan` has these constants:
 //   batches, rows, columns    the result's shape
 //   segments, depth           a left row is `segments` runs of `depth` consecutive floats
@@ -15,51 +21,55 @@ namespace ak {
 // left(batch, row, segment) points to a run. `packed` comes from pack<tile_vectors>. `sums` is per-thread
 // scratch of block_rows * block_panels * tile_vectors * W floats.
 // finish(batch, row, first_column, lanes, sum) receives each vector of the product.
+// Where sizes vary, make batches, rows, columns or depth plain members, and pass a `plan` that holds them.
+// Varying rows need one more constant, `usual_rows`, by which the prefetching is paced.
 template <class Plan, class Left, class Finish>
-AK_INLINE void matmul(const Step& step, Left left, const float* packed, float* sums, Finish finish) {
-  constexpr int ROWS = Plan::tile_rows, VECTORS = Plan::tile_vectors, LAST_ROWS = Plan::rows % ROWS;
+AK_INLINE void matmul(const Step& step, Left left, const float* packed, float* sums, Finish finish,
+                      const Plan plan = {}) {
+  constexpr int ROWS = Plan::tile_rows, VECTORS = Plan::tile_vectors;
   constexpr Index WIDTH = VECTORS * W, SUMS_STRIDE = Plan::block_panels * WIDTH;
-  constexpr Index PANELS = ceil_div(Plan::columns, WIDTH), BLOCKS = ceil_div(Plan::rows, Plan::block_rows);
-  constexpr Index PANEL_FLOATS = Plan::segments * Plan::depth * WIDTH;
+  const Index all_panels = ceil_div(plan.columns, WIDTH), blocks = ceil_div(plan.rows, Plan::block_rows);
+  const Index panel_floats = Plan::segments * plan.depth * WIDTH;
   // The tiles of a block share the work of fetching the next piece of the packed matrix.
-  constexpr Index TILES = ceil_div(least(Plan::block_rows, Plan::rows), ROWS);
+  constexpr Index TILES = ceil_div(least(Plan::block_rows, usual_rows<Plan>()), ROWS);
   constexpr int AHEAD = Plan::prefetch ? ceil_div(WIDTH * 4, TILES) : 0;
 
   const auto multiply_block = [&](Index batch, Index top, Index bottom, Index first_panel, Index panels) {
-    const float* group = packed + (batch * PANELS + first_panel) * PANEL_FLOATS;
+    const float* group = packed + (batch * all_panels + first_panel) * panel_floats;
     for (Index segment = 0; segment < Plan::segments; ++segment)
-      for (Index k = 0; k < Plan::depth; k += Plan::block_depth) {
-        const Index depth = least(Plan::block_depth, Plan::depth - k), done = segment * Plan::depth + k;
-        const bool last_pass = done + depth == Plan::segments * Plan::depth;
-        const float* next_pass = group + (last_pass ? panels * PANEL_FLOATS : (done + depth) * WIDTH);
+      for (Index k = 0; k < plan.depth; k += Plan::block_depth) {
+        const Index depth = least(Plan::block_depth, plan.depth - k), done = segment * plan.depth + k;
+        const bool last_pass = done + depth == Plan::segments * plan.depth;
+        const float* next_pass = group + (last_pass ? panels * panel_floats : (done + depth) * WIDTH);
         for (Index panel = 0; panel < panels; ++panel) {
-          const float* piece = group + panel * PANEL_FLOATS + done * WIDTH;
-          const char* ahead = (const char*)(panel + 1 < panels ? piece + PANEL_FLOATS : next_pass);
-          for (Index row = top; row < bottom; row += ROWS, ahead += depth * AHEAD) {
+          const float* piece = group + panel * panel_floats + done * WIDTH;
+          const char* next = (const char*)(panel + 1 < panels ? piece + panel_floats : next_pass);
+          for (Index row = top, fetched = 0; row < bottom; row += ROWS, fetched += fetched < TILES - 1) {
             const auto rows = [=](int r) AK_LAMBDA { return left(batch, row + r, segment) + k; };
             float* target = sums + (row - top) * SUMS_STRIDE + panel * WIDTH;
-            if (LAST_ROWS == 0 || row + ROWS <= bottom)
-              tile<ROWS, VECTORS, AHEAD>(rows, piece, depth, target, SUMS_STRIDE, done > 0, ahead);
-            else if constexpr (LAST_ROWS > 0)
-              tile<LAST_ROWS, VECTORS, AHEAD>(rows, piece, depth, target, SUMS_STRIDE, done > 0, ahead);
+            at_height<Plan>(least(ROWS, bottom - row), [&](auto height) AK_LAMBDA {
+              tile<height, VECTORS, AHEAD>(rows, piece, depth, target, SUMS_STRIDE, done > 0,
+                                           next + fetched * depth * AHEAD);
+            });
           }
         }
       }
   };
 
-  constexpr Index UNITS = Plan::batches * BLOCKS * PANELS;
-  const Index grain = least(Plan::block_panels, ceil_div(UNITS, 8 * step.threads));
-  share<Plan::sharing>(step, UNITS, grain, [&](Index unit, Index end) {
+  const Index units = plan.batches * blocks * all_panels;
+  const Index grain = least(Plan::block_panels, ceil_div(units, 8 * step.threads));
+  share<Plan::sharing>(step, units, grain, [&](Index unit, Index end) {
     while (unit < end) {
-      const Index batch = unit / (BLOCKS * PANELS), first_panel = unit % PANELS;
-      const Index top = unit / PANELS % BLOCKS * Plan::block_rows, bottom = least(top + Plan::block_rows, Plan::rows);
-      const Index panels = least(least(Plan::block_panels, PANELS - first_panel), end - unit);
+      const Index batch = unit / (blocks * all_panels), first_panel = unit % all_panels;
+      const Index top = unit / all_panels % blocks * Plan::block_rows;
+      const Index bottom = least(top + Plan::block_rows, plan.rows);
+      const Index panels = least(least(Plan::block_panels, all_panels - first_panel), end - unit);
       multiply_block(batch, top, bottom, first_panel, panels);
-      const Index begin = first_panel * WIDTH, stop = least(begin + panels * WIDTH, Plan::columns);
+      const Index begin = first_panel * WIDTH, stop = least(begin + panels * WIDTH, plan.columns);
       for (Index row = top; row < bottom; ++row) {
         const float* sum = sums + (row - top) * SUMS_STRIDE;
         for_vectors(begin, stop, [&](Index column, int lanes) AK_LAMBDA {
-          finish(batch, row, column, Plan::columns % W ? lanes : W, load(sum + column - begin));
+          finish(batch, row, column, plan.columns % W ? lanes : W, load(sum + column - begin));
         });
       }
       unit += panels;

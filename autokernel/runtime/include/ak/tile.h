@@ -1,5 +1,7 @@
 // The register tile that every contraction is built on, and the packing that feeds it.
 #pragma once
+#include <type_traits>
+
 #include "ak/vec.h"
 
 namespace ak {
@@ -78,6 +80,23 @@ __attribute__((noinline)) void tile(Left left, const float* panel, Index depth, 
       float* target = sums + r * sums_stride + v * W;
       store(target, accumulate ? totals[r][v] + load(target) : totals[r][v]);
     }
+}
+
+// A plan's size is a constant, or else a plain member, which is set when the step runs.
+template <class Plan>
+constexpr bool ROWS_VARY = std::is_member_pointer_v<decltype(&Plan::rows)>;
+
+// work(height as a constant), for a whole tile or the one that ends the plan's rows.
+template <class Plan, int ROWS = Plan::tile_rows, class Work>
+AK_INLINE void at_height(Index height, Work work) {
+  if constexpr (ROWS_VARY<Plan>) {
+    if (ROWS == 1 || height == ROWS) work(std::integral_constant<int, ROWS>());
+    else if constexpr (ROWS > 1) at_height<Plan, ROWS - 1>(height, work);
+  } else {
+    constexpr int LAST_ROWS = Plan::rows % ROWS;
+    if (LAST_ROWS == 0 || height == ROWS) work(std::integral_constant<int, ROWS>());
+    else if constexpr (LAST_ROWS > 0) work(std::integral_constant<int, LAST_ROWS>());
+  }
 }
 
 }  // namespace ak

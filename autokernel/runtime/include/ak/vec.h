@@ -31,6 +31,12 @@ AK_INLINE Mask first_lanes(int lanes) {
   return position < lanes;
 }
 
+AK_INLINE bool any(Mask mask) {
+  int32_t found = 0;
+  for (int lane = 0; lane < W; ++lane) found |= mask[lane];
+  return found;
+}
+
 // Loads and stores need no alignment and touch `lanes` elements only. The other lanes load as zero.
 template <class V, class T>
 AK_INLINE V load_lanes(const T* source, int lanes) {

@@ -1,0 +1,70 @@
+"""How a call of an entry module reaches Dynamo. Capture and the patch both come this way."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from .dynamo import DynamoBackend, compile_entry, compile_varying_entry
+from .fingerprint import call_signature
+from .varying import Axes, Place, find_varying, marked, tensors_by_path, tokens_in_rows
+
+Traced = Callable[..., Any]
+
+
+class EntryCall(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    signature: str  # the same whether an input comes by position or by keyword
+    groups: list[list[Place]] | None  # None if no axis of this module varies
+
+    def compile(self, backend: DynamoBackend) -> Traced:
+        return (compile_entry if self.groups is None else compile_varying_entry)(backend)
+
+    def through(self, traced: Traced, forward: Callable[..., Any]) -> Any:
+        if self.groups is None:
+            return traced(forward, *self.args, **self.kwargs)
+        with marked(self.groups):
+            return traced(forward, self.groups, *self.args, **self.kwargs)
+
+
+def read_call(
+    path: str, parameters: inspect.Signature, axes: Axes, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> EntryCall:
+    """`path` is the module's place in the model."""
+    varying = find_varying(axes, tensors_by_path(parameters, args, kwargs)) if axes else None
+    spelled = args, kwargs
+    if kwargs:
+        with contextlib.suppress(TypeError):  # forward will refuse these, or a decorator takes them
+            bound = parameters.bind(*args, **kwargs)
+            spelled = bound.args, bound.kwargs
+    signature = path + call_signature(*spelled, varying.names if varying else None)
+    if varying and varying.disagreement:
+        signature += f" with axes named {varying.disagreement} that differ in size"
+    return EntryCall(args, kwargs, signature, varying.groups if varying else None)
+
+
+def trace(
+    module: torch.nn.Module,
+    backend: DynamoBackend,
+    axes: Axes | None = None,
+    path: str = "",
+    note: Callable[[str], object] = lambda signature: None,
+) -> Traced:
+    """`module.forward` under Dynamo, with no gate. `note` gets the signature of each call."""
+    forward, parameters = module.forward, inspect.signature(module.forward)
+    entries: dict[Hashable, Traced] = {}
+
+    @functools.wraps(forward)  # `generate()` reads the signature
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        with tokens_in_rows(args, kwargs) if axes else contextlib.nullcontext((args, kwargs)) as arguments:
+            call = read_call(path, parameters, axes or {}, *arguments)
+            note(call.signature)
+            if call.signature not in entries:
+                entries[call.signature] = call.compile(backend)
+            return call.through(entries[call.signature], forward)
+
+    return traced
