@@ -45,7 +45,7 @@ def _step_functions(steps: native.Table) -> Iterator[int]:
     position = 0
     while steps[position]:
         yield steps[position]
-        position += 3 + 3 * steps[position + 1] + steps[position + 2]
+        position += 3 + 3 * steps[position + 1] + 2 * steps[position + 2]
 
 
 class Watcher:
