@@ -40,7 +40,7 @@ class GraphProgram:
         self._results = [None if name is None else program.outputs.index(name) for name in results]
         self._written_inputs = [place for place, name in enumerate(program.inputs) if name in written]
         self.writes_to_arguments = bool(written)
-        self._replay = replay
+        self._replay, self._may_use_gpu = replay, True
         self._replayers: weakref.WeakKeyDictionary[Binding, Replayer] = weakref.WeakKeyDictionary()
         self._last_sharing: tuple[list[int], bool] = [], False
 
@@ -84,7 +84,8 @@ class GraphProgram:
             [values[place] for place in self._inputs],
             [values[place] for place in self._weights],
         )
-        gpu = _gpu_of(values)
+        gpu = _gpu_of(values) if self._may_use_gpu else None
+        self._may_use_gpu = gpu is not None  # a graph's fingerprint holds the kind of its devices
         outputs: Sequence[Any]
         if gpu is None:
             outputs = self._executable(inputs, weights)

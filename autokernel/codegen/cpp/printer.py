@@ -20,7 +20,7 @@ from autokernel.codegen.expr import Expr, walk
 from autokernel.codegen.index import literal
 from autokernel.codegen.kernels import Contraction, Kernel, Map, Pack, Tensor, reads
 from autokernel.codegen.rewrite import Lanes, substitution
-from autokernel.codegen.rows import as_rows, has_row_reductions
+from autokernel.codegen.rows import as_rows, has_row_reductions, runs_along
 from autokernel.codegen.size import Size
 from autokernel.core.knob import Choices, Knob
 
@@ -134,9 +134,15 @@ def _print_map(emitter: CppEmitter, kernel: Map, choices: Choices) -> str:
 
 def _print_pack(emitter: CppEmitter, kernel: Pack, vectors: int) -> str:
     variables = {kernel.batch: "batch", kernel.depth: "k", kernel.column: "column"}
+    packer = "pack"
+    if not runs_along(kernel.body, kernel.column) and runs_along(kernel.body, kernel.depth):
+        packer, variables = (
+            "pack_transposed",
+            {kernel.batch: "batch", kernel.column: "column", kernel.depth: "k"},
+        )
     value = _vector_function(emitter, variables, lambda: f"return {emitter.vector(kernel.body)};")
     sizes = ", ".join(map(str, kernel.target.shape))
-    emitter.emit(f"pack<{vectors}>(step, {emitter.pointers[kernel.target]}, {sizes}, {value});")
+    emitter.emit(f"{packer}<{vectors}>(step, {emitter.pointers[kernel.target]}, {sizes}, {value});")
     return "pack"
 
 

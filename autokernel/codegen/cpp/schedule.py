@@ -122,10 +122,9 @@ def _tiles(kernel: Contraction, rows: int) -> list[tuple[int, int]]:
 
         def cycles(height: int) -> float:
             loads = (height + vectors) / _LOAD_PORTS
-            # Loads never hide entirely, and neither does the loop.
-            return (
-                max(height * vectors / _FMA_PORTS, loads, _FMA_LATENCY) + 0.1 * loads + 0.2 if height else 0
-            )
+            # Loads never hide entirely, least of all the panel's, and neither does the loop.
+            exposed = 0.05 * height + 0.1 * vectors + 0.2
+            return max(height * vectors / _FMA_PORTS, loads, _FMA_LATENCY) + exposed if height else 0
 
         padding = sum(round_up(width, vectors * lanes) / width for width in widths)
         per_row = sum((count // height * cycles(height) + cycles(count % height)) / count for count in counts)

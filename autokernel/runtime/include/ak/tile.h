@@ -2,7 +2,7 @@
 #pragma once
 #include <type_traits>
 
-#include "ak/vec.h"
+#include "ak/transpose.h"
 
 namespace ak {
 
@@ -22,6 +22,25 @@ AK_INLINE void pack(const Step& step, float* packed, Index batches, Index depth,
         store(row + column - begin, first_lanes(lanes) ? value(batch, k, column, lanes) : Vec{});
       });
     }
+  });
+}
+
+// The same from a matrix that runs along the depth: value(batch, column, first_k, lanes).
+template <int VECTORS, class Value>
+AK_INLINE void pack_transposed(const Step& step, float* packed, Index batches, Index depth, Index columns,
+                               Value value) {
+  constexpr Index WIDTH = VECTORS * W;
+  const Index panels = ceil_div(columns, WIDTH);
+  for_each<even>(step, batches * panels * VECTORS, [&](Index unit) AK_LAMBDA {
+    const Index batch = unit / (panels * VECTORS), first = unit % (panels * VECTORS) * W;
+    float* strip = packed + unit / VECTORS * depth * WIDTH + unit % VECTORS * W;
+    for_vectors(0, depth, [&](Index k, int lanes) AK_LAMBDA {
+      Vec block[W] = {};
+#pragma GCC unroll 1
+      for (int i = 0; i < least(W, columns - first); ++i) block[i] = value(batch, first + i, k, lanes);
+      transpose([&](int i) AK_LAMBDA { return block[i]; },
+                [&](int j, Vec v) AK_LAMBDA { if (j < lanes) store(strip + (k + j) * WIDTH, v); });
+    });
   });
 }
 
