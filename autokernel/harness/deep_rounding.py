@@ -22,10 +22,12 @@ class ModelExpectation:
     def __init__(self, eager: Any, exact: Any) -> None:
         self._expectation = Expectation(eager, exact)
         self._bounds: dict[str, tuple[float, float]] = {}
+        self.eager_error = 0.0
         answers = self._expectation.answers
         for name, value in leaves(eager).items():
             if name in answers and value.is_floating_point() and value.numel():
                 row, element = self._errors(name, value)
+                self.eager_error = max(self.eager_error, element)
                 if _DEEP[0] < row < _DEEP[1]:
                     eps = torch.finfo(value.dtype).eps
                     self._bounds[name] = eps + _MULTIPLE * row, 2 * eps + _MULTIPLE * element
@@ -41,6 +43,11 @@ class ModelExpectation:
                         return f"{name} differs: {what} is off by {error:.2%}; rounding explains {bound:.2%}"
                 actual[name] = answer.to(value.device)
         return self._expectation.mismatch(actual)
+
+    def error(self, actual: Leaves) -> float:
+        """Of the worst element of outputs that have passed."""
+        floats = [name for name, answer in self._expectation.answers.items() if answer.is_floating_point()]
+        return max([0.0, *(self._errors(name, actual[name])[1] for name in floats if actual[name].numel())])
 
     def _errors(self, name: str, value: torch.Tensor) -> tuple[float, float]:
         """Of the worst row and the worst element, against their own size plus the typical one."""

@@ -51,6 +51,7 @@ class _Answer:
     def __init__(self, eager: _Run, exact: _Run) -> None:
         self.outcome = ModelExpectation(eager.outcome, exact.outcome)
         self.steps = len(eager.steps)
+        self.errors = 0.0, 0.0  # of the latest run that passed, and of eager
         if eager.steps:
             self._logits = _logits(eager)
             self._exact = _logits(exact) if len(exact.steps) == self.steps else self._logits
@@ -61,16 +62,20 @@ class _Answer:
             self.place = generation.place_of_tokens(eager.outcome.result, self._logits)
 
     def fault(self, run: _Run) -> str | None:
+        judge, judged = self.outcome, leaves(run.outcome)
         if run.steps and self.steps:
             hidden = max(0, self.steps - len(run.steps))
             logits = self._logits.clone()
             if logits[hidden:].shape != _logits(run).shape:
                 return f"it took {len(run.steps)} steps, and the original {self.steps}, or of another shape"
             logits[hidden:] = _logits(run)
-            if fault := ModelExpectation(self._logits, self._exact).mismatch(leaves(logits)):
+            judge, judged = ModelExpectation(self._logits, self._exact), leaves(logits)
+            if fault := judge.mismatch(judged):
                 return f"the tensor of teacher-forced logits, by step, {fault.removeprefix('output ')}"
-        fault = self.outcome.mismatch(leaves(run.outcome))
-        return fault and fault.removeprefix("output.")
+        if fault := self.outcome.mismatch(leaves(run.outcome)):
+            return fault.removeprefix("output.")
+        self.errors = judge.error(judged), judge.eager_error
+        return None
 
 
 class ModelCheck:
@@ -89,6 +94,7 @@ class ModelCheck:
             others = {probe.title: probe for probe in (*variation.for_check(), *self.other_shapes)}
             self.probes += others.values()
         self.notes: list[str] = []  # what the latest `fault` saw and did not reject
+        self.errors = 0.0, 0.0  # against fp64: of the worst element that it passed, and of eager's worst
         self._file, self._model = file, model
         self._first_buffers = {name: buffer.to("cpu", copy=True) for name, buffer in model.named_buffers()}
         self._step: str | None = None
@@ -208,6 +214,7 @@ class ModelCheck:
                 return (
                     f"on {f'draw {draw} of get_inputs()' if is_drawn else self.probes[draw].title}: {fault}"
                 )
+        self.errors = max(each.errors[0] for each in answers), max(each.errors[1] for each in answers)
         return None
 
 

@@ -82,13 +82,18 @@ class PatchedModel:
 
     def notes(self) -> list[str]:
         """What the check saw and did not reject."""
-        others = [probe.title for probe in self._check.probes[len(self._check.draws) :]]
-        if not others:
-            return self._check.notes
-        missed = [
-            f"the original code ran for some: {miss.reason}" for miss in self._kernels.first_misses.values()
-        ]
-        return [*self._check.notes, f"other shapes were checked too: {', '.join(others)}", *missed]
+        notes = list(self._check.notes)
+        if others := [probe.title for probe in self._check.probes[len(self._check.draws) :]]:
+            notes.append(f"other shapes were checked too: {', '.join(others)}")
+            notes += [
+                f"some ran the original code: {miss.reason}" for miss in self._kernels.first_misses.values()
+            ]
+        if any(self._check.errors):
+            patched, eager = self._check.errors
+            notes.append(
+                f"the largest relative error against fp64 is {patched:.1e}, and eager's is {eager:.1e}"
+            )
+        return notes
 
     def graphs_without_kernels(self) -> list[str]:
         """Those that the check met on the inputs that capture saw."""

@@ -50,7 +50,7 @@ class Executable:
     @property
     def prepared_memory(self) -> dict[int, int]:
         """Those bytes by address, since programs may share them."""
-        own = {}
+        own: dict[int, int] = {}
         for binding in self.bindings:
             weights = {binding.constants[name].untyped_storage().data_ptr() for name in self.program.weights}
             held = (tensor for name in self._prepared_names for tensor in _tensors(binding.constants[name]))

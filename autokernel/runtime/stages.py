@@ -39,7 +39,7 @@ class _Sized(NamedTuple):
     table: native.Table
     scratch_bytes: int
     layouts: list[Buffer]  # the distinct ones
-    arguments: list[int]  # the steps' sizes that vary
+    arguments: list[Any]  # the steps' sizes that vary
 
 
 class NativeStage:

@@ -1,5 +1,6 @@
 """A problem's DYNAMIC_DIMS as symbols for tracing, and those symbols as the generator's sizes."""
 
+import contextlib
 import itertools
 import math
 import re
@@ -62,9 +63,15 @@ class Symbols:
     def sizes(self, values: Sequence[Any]) -> tuple[int, ...]:
         return tuple(map(self.size, values))
 
+    def choosing_an_algorithm(self) -> contextlib.AbstractContextManager[object]:
+        """What torch asks of the sizes in order to pick one of its kernels does not bind ours."""
+        return self.environment.suppress_guards() if self.environment else contextlib.nullcontext()
+
     def require_general_trace(self, runs_at: Callable[[Mapping[str, int]], bool]) -> None:
         """What tracing assumed of the sizes must hold wherever the problem runs at all."""
         for guard in self.environment.guards if self.environment else ():
+            if isinstance(guard.expr, sympy.Ne) and guard.expr.rhs == 1:
+                continue  # torch asks this of every size, and a loop of one turn needs no other code
             for values in self._tried():
                 holds = guard.expr.xreplace(dict(zip(self._sizes, map(sympy.Integer, values), strict=True)))
                 if not holds:

@@ -162,8 +162,9 @@ class _Tracer(TorchDispatchMode):
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
             with self:  # inside a decomposition, composite operators arrive whole
                 return func.decompose(*args, **kwargs)
-        results = func(*args, **kwargs)
         name = func.overloadpacket.__name__
+        with self._symbols.choosing_an_algorithm() if name == "convolution" else contextlib.nullcontext():
+            results = func(*args, **kwargs)
         if func._schema.is_mutable:
             self._require_own_tensor(name, args[0])
             name = name.removesuffix("_")

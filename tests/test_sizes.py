@@ -1,0 +1,166 @@
+"""Sizes that are known only when a kernel runs: their arithmetic, and kernels that take them."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from generator_cases import write_problem
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from test_generator import load_candidate
+from test_index import build, meaning
+
+from autokernel.capture.model_file import ModelFile
+from autokernel.codegen import index
+from autokernel.codegen.expr import var
+from autokernel.codegen.generator import Generator
+from autokernel.codegen.size import named
+from autokernel.core.errors import UnsupportedError
+from autokernel.runtime import Buffer, Kernel, Program, sizes
+from autokernel.runtime.executable import Executable
+
+M, N = named("m", 4), named("n", 6)
+VARIABLES = var(M), var(N), var(3)
+SIZES = st.sampled_from([2, 3, 6, M, N, 3 * N, M * N, N + 1, 2 * N + 2, (N + 1) // 2])
+FORMULAS = st.recursive(
+    st.sampled_from(VARIABLES),
+    lambda inner: st.one_of(
+        st.tuples(st.just("sum"), inner, SIZES, inner, st.sampled_from([1, -1, 3]), SIZES | st.just(-2)),
+        st.tuples(st.sampled_from(["//", "%"]), inner, SIZES),
+        st.tuples(st.just("digits"), inner, SIZES, SIZES),
+    ),
+    max_leaves=4,
+)
+
+
+def number(size, known):
+    return sizes.evaluate(eval(repr(size)), known) if isinstance(size, int) else size
+
+
+def at(formula, known):
+    return (
+        tuple(at(part, known) for part in formula) if isinstance(formula, tuple) else number(formula, known)
+    )
+
+
+def value_of(expr, point, known):
+    args = [value_of(arg, point, known) for arg in expr.args]
+    match expr.op:
+        case "affine":
+            factors, constant = at(expr.attr, known)
+            return sum(a * c for a, c in zip(args, factors, strict=True)) + constant
+        case "floordiv" | "mod":
+            assert args[0] >= 0, "C would round this the other way"
+            return divmod(args[0], number(expr.attr, known))[expr.op == "mod"]
+        case "below":
+            return args[0] < 0
+    return expr.attr if expr.op == "const" else point[expr]
+
+
+@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@given(FORMULAS, SIZES)
+def test_what_is_simplified_holds_at_other_sizes_than_the_examples(formula, limit):
+    try:
+        expr = build(formula)
+        condition = index.below(expr, limit)
+    except UnsupportedError:
+        assume(False)
+    for m, n in ((1, 1), (5, 2), (2, 9)):
+        known = {"m": m, "n": n}
+        for values in itertools.product(range(m), range(n), range(3)):
+            point = dict(zip(VARIABLES, values, strict=True))
+            expected = meaning(at(formula, known), point)
+            assert value_of(expr, point, known) == expected
+            assert value_of(condition, point, known) == (expected < number(limit, known))
+
+
+def test_a_reshape_of_varying_axes_and_its_inverse_cancel():
+    rows = var(M * N)
+    assert index.dot(index.unflatten(rows, [M, N]), [N, 1]) is rows
+
+
+BOTH = {0: {0: "batch", 1: "length"}}
+HEADS = {0: {0: "b", 2: "q"}, 1: {0: "b", 2: "k"}, 2: {0: "b", 2: "k"}, 3: {0: "b", 3: "k"}}
+ATTEND = "return F.scaled_dot_product_attention(x, y, z, m.where(m > -1, -torch.inf), enable_gqa=True)"
+CACHE = "randn(3, 2, 9, 20), randn(3, 2, 9, 20), randn(3, 1, 1, 9)"
+PROBLEMS = {
+    "mlp": (
+        BOTH,
+        "return self.n(x + F.gelu(self.a(x))).mean(1)",
+        "randn(3, 7, 40)",
+        "self.a, self.n = nn.Linear(40, 40), nn.LayerNorm(40)",
+    ),
+    "positions": (
+        BOTH,
+        "return x + self.p.weight[: x.shape[1]].exp() / x.shape[1]",
+        "randn(3, 7, 5)",
+        "self.p = nn.Embedding(300, 5)",
+    ),
+    "scores": (BOTH, "return (x @ x.mT).softmax(-1) @ x", "randn(3, 7, 18)"),
+    "prefill": (HEADS, ATTEND, f"randn(3, 4, 5, 20), {CACHE}"),
+    "decode": ({**HEADS, 0: {0: "b"}}, ATTEND, f"randn(3, 4, 1, 20), {CACHE}"),
+    "append": (
+        {0: {1: "past"}, 1: {1: "new"}},
+        "return torch.cat([x, y], 1)[:, 1:] * 2",
+        "randn(2, 7, 20), randn(2, 3, 20)",
+    ),
+    "audio": (
+        {0: {0: "b", 2: "t"}},
+        "return self.c(x).relu()",
+        "randn(2, 4, 21)",
+        "self.c = nn.Conv1d(4, 20, 3, 2, 1)",
+    ),
+    "images": (
+        {0: {0: "b"}},
+        "return F.max_pool2d(self.c(x), 2)",
+        "randn(2, 32, 12, 12)",
+        "self.c = nn.Conv2d(32, 32, 3, 1, 1)",
+    ),
+}
+
+
+def varying_problem(folder, dims, *problem):
+    path = write_problem(folder, *problem)
+    path.write_text(f"{path.read_text()}\nDYNAMIC_DIMS = {dims}\n")
+    return path
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_one_kernel_serves_every_size(name, tmp_path):
+    dims = PROBLEMS[name][0]
+    file, draw = ModelFile(varying_problem(tmp_path, *PROBLEMS[name])), random.Random(name)
+    model, candidate = file.build(), load_candidate(tmp_path, Generator(file.path, "cpp").source({}))
+    candidate.load_state_dict(model.state_dict())
+    names = sorted({each for axes in dims.values() for each in axes.values()})
+    for choices in ([1], [1, 2, 3], [15, 16, 17], [2, 67, 130], [2, 67, 130]):
+        known = {each: draw.choice(choices) for each in names}
+        inputs = [
+            torch.randn(
+                [known.get(dims[position].get(axis), size) for axis, size in enumerate(example.shape)]
+            )
+            for position, example in enumerate(file.inputs())
+        ]
+        with torch.no_grad():
+            torch.testing.assert_close(candidate(*inputs), model(*inputs), rtol=1e-4, atol=1e-4)
+
+
+def test_code_that_branches_on_a_size_is_refused(tmp_path):
+    path = varying_problem(tmp_path, BOTH, "return x * 2 if x.shape[1] < 50 else x", "randn(3, 7)")
+    with pytest.raises(UnsupportedError, match="another path at other sizes"):
+        Generator(path, "cpp")
+
+
+def test_inputs_that_disagree_on_a_size_never_reach_the_kernel():
+    program = Program(
+        inputs=["x", "y"],
+        outputs=["z"],
+        buffers={"x": Buffer(["n"]), "y": Buffer(["n + 1"]), "z": Buffer([1])},
+        steps=[Kernel("last", ["x", "y"], ["z"], sizes=["n", 1])],
+        source='#include "ak/step.h"\n'
+        "AK_STEP(last) { *step.buffer<float>(2) = step.buffer<float>(1)[step.sizes[0]] + step.sizes[1]; }",
+    )
+    run = Executable(program)
+    assert [run([torch.zeros(n), torch.arange(n + 1.0)], [])[0].item() for n in (3, 500)] == [4, 501]
+    with pytest.raises(ValueError, match=r"declares torch.float32 \(4,\)"):
+        run([torch.zeros(3), torch.zeros(2)], [])
