@@ -6,6 +6,7 @@ from autokernel.core.record import Record
 
 Choices = dict[str, str]
 Concern = Literal["compute", "memory", "threading", "fusion"]
+DIRECT = "direct"  # a knob that offers this value has others that round more coarsely
 
 
 class Knob(Record):

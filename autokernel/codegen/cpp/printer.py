@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from autokernel.codegen.candidate import Printed, PrintedStep, buffer_text
+from autokernel.codegen.cpp.convolutions import printer as convolutions
 from autokernel.codegen.cpp.schedule import (
     VECTOR_WIDTHS,
     Plan,
@@ -28,6 +29,7 @@ _ROW_PIECE = 2048  # a long row is shared among threads in pieces of this many e
 
 def knobs(kernels: Sequence[Kernel]) -> list[Knob]:
     found = [knob for prefix, kernel in _contractions(kernels) for knob in contraction_knobs(kernel, prefix)]
+    found += convolutions.knobs(kernels)
     if any(isinstance(kernel, Map) for kernel in kernels):
         found += [
             Knob(name="map.sharing", values=("even", "serial", "dynamic"), concern="threading"),
@@ -44,7 +46,13 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
         )
     steps, buffers = [], {}
     functions: list[str] = []
+    convolved = convolutions.print_convolutions(kernels, choices)
     for position, kernel in enumerate(kernels):
+        if part := convolved.get(kernel.target):
+            functions.append(part.functions)
+            steps += part.steps
+            buffers |= part.buffers
+            continue
         writes = [kernel.target]
         if isinstance(kernel, Contraction):
             floats = _scratch_floats(kernel, plans[kernel.target])
@@ -74,7 +82,7 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
 
 def _contractions(kernels: Sequence[Kernel]) -> list[tuple[str, Contraction]]:
     """Each with the prefix of its knobs, which stays the same however fusion orders the kernels."""
-    found = sorted((k for k in kernels if isinstance(k, Contraction)), key=lambda kernel: kernel.row.serial)
+    found = sorted((k for k in kernels if type(k) is Contraction), key=lambda kernel: kernel.row.serial)
     return [(f"{'attention' if k.softmax else 'matmul'}{position}.", k) for position, k in enumerate(found)]
 
 

@@ -1,4 +1,4 @@
-"""Convolutions, as products whose left rows are the windows of a channels-last image."""
+"""Convolutions. A CPU has kernels for most; the rest are products on the windows of a padded copy."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from autokernel.codegen import index
-from autokernel.codegen.expr import Expr, var
+from autokernel.codegen.convolution import Axis, Convolution
+from autokernel.codegen.expr import Expr, make, var
 from autokernel.codegen.lowering.builder import (
     Builder,
     Definition,
@@ -42,6 +43,12 @@ def _convolution(
     outputs, group_inputs, *window = weight.shape
     group_outputs = outputs // groups
     padding, dilation = per_axis(padding, len(window)), per_axis(dilation, len(window))
+    depthwise = groups > 1 and group_inputs == group_outputs == 1
+    narrow_groups = groups > 1 and group_outputs < _MIN_GROUP_COLUMNS
+    fixed = all(type(size) is int for size in source.shape[1:])
+    if not builder.for_gpu and fixed and len(window) <= 2 and (depthwise or not narrow_groups):
+        axes = map(Axis, source.shape[2:], window, per_axis(stride, len(window)), padding, dilation)
+        return _biased(_sliding(builder, source, weight, [*axes], groups, depthwise), bias)
 
     def pad_channels_last(point: Point) -> Expr:
         place = [
@@ -82,7 +89,7 @@ def _convolution(
         *offsets, channel = tap(k)
         return weight([index.dot([group, column], [group_outputs, 1]), channel, *offsets])
 
-    if groups > 1 and group_outputs < _MIN_GROUP_COLUMNS:
+    if narrow_groups:
         filters = builder.map(
             lambda point: weight([point[-1], point[-2], *point[:-2]]), [*window, group_inputs, outputs]
         )
@@ -93,4 +100,56 @@ def _convolution(
         packed = pack(builder, (groups, math.prod(window) * group_inputs, group_outputs), right)
         product = contract(builder, (groups, math.prod(pixels), group_outputs), left, packed, run)
         convolved = through_product
+    return _biased(convolved, bias)
+
+
+def _sliding(
+    builder: Builder, source: Operand, weight: Operand, axes: Sequence[Axis], groups: int, depthwise: bool
+) -> Definition:
+    """A Convolution over one or two axes. With one, the image is a single line."""
+    outputs, group_inputs, *window = weight.shape
+    batches = 1 if depthwise else groups
+    columns = outputs // batches
+
+    def right(group: Expr, k: Expr, column: Expr) -> Expr:
+        *offsets, channel = index.unflatten(k, [*window, group_inputs])
+        return weight([index.dot([group, column], [columns, 1]), channel, *offsets])
+
+    packed = pack(builder, (batches, math.prod(window) * group_inputs, columns), right)
+    pixels = [source.shape[0], *(axis.results for axis in axes)]
+    product = builder.tensor((batches, math.prod(pixels), columns))
+    batch, row, column = place = [var(size) for size in product.shape]
+    down, across = [Axis(), *axes][-2:]
+    image, channel, y, x = map(var, (*source.shape[:2], down.size, across.size))
+    hole = make("hole", "float", *place, attr="result")
+    kernel = Convolution(
+        target=product.tensor,
+        batch=batch,
+        row=row,
+        column=column,
+        segment=var(1),
+        depth=var(1),
+        left=source([image, channel, *[y, x][-len(axes) :]]),
+        right=packed,
+        result=hole,
+        address=index.dot(place, product.strides),
+        body=hole,
+        image=image,
+        channel=channel,
+        y=y,
+        x=x,
+        down=down,
+        across=across,
+        depthwise=depthwise,
+    )
+    builder.kernels.append(kernel)
+
+    def define(point: Point) -> Expr:
+        group, column = index.unflatten(point[1], [batches, columns])
+        return product([group, index.dot([point[0], *point[2:]], index.contiguous_strides(pixels)), column])
+
+    return define
+
+
+def _biased(convolved: Definition, bias: Operand | None) -> Definition:
     return lambda point: apply("add", convolved(point), bias([point[1]])) if bias else convolved(point)

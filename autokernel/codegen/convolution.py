@@ -1,0 +1,51 @@
+"""The loop nest of a convolution on a CPU, which keeps its geometry so that the printer can pick a method."""
+
+from dataclasses import dataclass
+
+from autokernel.codegen.expr import Expr
+from autokernel.codegen.kernels import Contraction, Nest
+
+
+@dataclass(frozen=True)
+class Axis:
+    """How a window slides along one axis of an image."""
+
+    size: int = 1
+    window: int = 1
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+    @property
+    def results(self) -> int:
+        return (self.size + 2 * self.padding - self.dilation * (self.window - 1) - 1) // self.stride + 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution(Contraction):
+    """A Contraction whose batches are groups, and whose rows are the pixels of the results.
+
+    `left` loads the unpadded input at (image, channel, y, x), in any layout, so `segment` and `depth` are unused.
+    The depth of `right` counts taps and then channels. If `depthwise`, a column reads its own channel only.
+    """
+
+    image: Expr
+    channel: Expr
+    y: Expr
+    x: Expr
+    down: Axis
+    across: Axis
+    depthwise: bool
+
+    @property
+    def nests(self) -> list[Nest]:
+        return [*super().nests, (self.left.args[0], ((self.image, self.y, self.x, self.channel),))]
+
+    @property
+    def taps(self) -> int:
+        return self.down.window * self.across.window
+
+    @property
+    def channels(self) -> int:
+        """Those that one result reads."""
+        return self.right.shape[1] // self.taps

@@ -1,0 +1,1 @@
+"""Convolutions in C++: direct, depthwise, or by Winograd's transforms."""

@@ -1,0 +1,249 @@
+"""Each convolution as its steps: packed weights, the kernel, and changes of layout where they are needed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from autokernel.codegen import index
+from autokernel.codegen.candidate import Printed, PrintedStep, buffer_text
+from autokernel.codegen.convolution import Axis, Convolution
+from autokernel.codegen.cpp.convolutions.schedule import Plan, convolution_knobs, plan_for, scratch_floats
+from autokernel.codegen.cpp.convolutions.transforms import Matrix, Transform
+from autokernel.codegen.cpp.schedule import padded_columns
+from autokernel.codegen.cpp.values import CppEmitter, Loop
+from autokernel.codegen.emitter import indented, pointer_names
+from autokernel.codegen.expr import Expr, make, var, walk
+from autokernel.codegen.fusion import constant_tensors
+from autokernel.codegen.kernels import Kernel, Pack, Tensor, loads, reads
+from autokernel.codegen.rewrite import Lanes, substitution
+from autokernel.core.knob import Choices, Knob
+
+_ELEMENT_TYPES = {torch.float32: "float", torch.int64: "int64_t", torch.int32: "int32_t", torch.bool: "bool"}
+_SHORT_RUN = 8  # with fewer channels, a padded copy pays: it joins the taps of a row into one run
+
+
+def knobs(kernels: Sequence[Kernel]) -> list[Knob]:
+    prepared = constant_tensors(kernels, ())
+    return [
+        knob
+        for name, kernel in _named(kernels)
+        for knob in convolution_knobs(kernel, f"{name}.", kernel.right in prepared)
+    ]
+
+
+def print_convolutions(kernels: Sequence[Kernel], choices: Choices) -> dict[Tensor, Printed]:
+    """By their targets, the convolutions among `kernels` and the Packs of their weights."""
+    packs = {kernel.target: kernel for kernel in kernels if isinstance(kernel, Pack)}
+    printed = {}
+    for name, kernel in _named(kernels):
+        printer = _Printer(name, kernel, plan_for(kernel, f"{name}.", choices))
+        printed[kernel.right] = printer.weights(packs[kernel.right])
+        printed[kernel.target] = printer.convolution()
+    return printed
+
+
+def _named(kernels: Sequence[Kernel]) -> list[tuple[str, Convolution]]:
+    """A name stays the same however fusion orders the kernels."""
+    found = sorted((k for k in kernels if isinstance(k, Convolution)), key=lambda kernel: kernel.row.serial)
+    return [(f"conv{position}", kernel) for position, kernel in enumerate(found)]
+
+
+class _Step:
+    def __init__(self, name: str, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        self._name, self._sources, self._targets = name, list(dict.fromkeys(sources)), targets
+        self.emitter = CppEmitter(pointer_names([*self._sources, *targets]))
+        for slot, (tensor, pointer) in enumerate(self.emitter.pointers.items()):
+            element = f"{'' if tensor in targets else 'const '}{_ELEMENT_TYPES[tensor.dtype]}"
+            self.emitter.emit(f"{element}* const {pointer} = step.buffer<{element}>({slot});")
+
+    def define(self, name: str, variables: dict[Expr, str], body: Callable[[], str], tail: str = "") -> None:
+        """A lambda. With a `tail` of further parameters, the last variable runs along the lanes."""
+        head = f"[=]({', '.join(f'Index {each}' for each in variables.values())}{tail})"
+        loop = Loop(Lanes(list(variables)[-1]), count="lanes") if tail else Loop()
+        self.emitter.emit(f"const auto {name} = {self.emitter.function(head, variables, loop, body)};")
+
+    def ending_in(self, call: str, kernel: Kernel) -> tuple[str, PrintedStep]:
+        lines = indented([*self.emitter.scopes[0].lines, call], "  ")
+        sources, targets = ([tensor.name for tensor in side] for side in (self._sources, self._targets))
+        declaration = f"Kernel({self._name!r}, reads={sources}, writes={targets})"
+        return "\n".join([f"AK_STEP({self._name}) {{", *lines, "}"]), PrintedStep(kernel, declaration)
+
+
+class _Printer:
+    def __init__(self, name: str, kernel: Convolution, plan: Plan) -> None:
+        self._name, self._plan, self._plan_name = name, plan, f"{name.capitalize()}Plan"
+        self._given = kernel
+        self._kernel = kernel if _reads_in_place(kernel) else _on_a_copy(kernel, f"{name}_image")
+        self._method = "depthwise" if kernel.depthwise else "winograd" if plan.transforms else "convolve"
+        self._buffers: dict[str, str] = {}
+
+    def weights(self, pack: Pack) -> Printed:
+        step = _Step(f"{self._name}_pack", reads(pack), [pack.target])
+        variables = {pack.batch: "group", pack.depth: "k", pack.column: "column"}
+        step.define("value", variables, lambda: f"return {step.emitter.vector(pack.body)};", ", int lanes")
+        groups, depth, columns = pack.target.shape
+        target, vectors = pack.target.name, self._plan.tile_vectors
+        if self._plan.transforms:
+            depth = self._plan.points * self._kernel.channels
+            call = f"pack_winograd<{self._plan_name}>(step, {target}, value);"
+        else:
+            call = f"pack<{vectors}>(step, {target}, {groups}, {depth}, {columns}, value);"
+        function, printed = step.ending_in(call, pack)
+        packed = _flat(target, groups * depth * padded_columns(columns, vectors))
+        return Printed(f"{self._declarations()}\n\n{function}", [printed], {target: buffer_text(packed)})
+
+    def convolution(self) -> Printed:
+        kernel = self._kernel
+        parts = [] if kernel is self._given else [self._stage()]
+        pixel = var(kernel.down.results * kernel.across.results)
+        by_pixel = substitution({kernel.row: index.dot([kernel.image, pixel], [pixel.attr, 1])})
+        address = by_pixel(kernel.address)
+        if Lanes(kernel.column).stride(address) != 1 and Lanes(pixel).stride(address) == 1:
+            columns = kernel.batch.attr * padded_columns(kernel.column.attr, 1)
+            held = Tensor(f"{self._name}_held", (kernel.row.attr, columns), (columns, 1))
+            self._buffers[held.name] = buffer_text(held)
+            parts += [self._compute(held), self._finish_planes(held, pixel, address, by_pixel(kernel.body))]
+        else:
+            parts.append(self._compute(None))
+        return Printed("\n\n".join(text for text, _ in parts), [step for _, step in parts], self._buffers)
+
+    def _declarations(self) -> str:
+        kernel, plan = self._kernel, self._plan
+        constants: dict[str, int] = {"channels": kernel.channels, "columns": kernel.column.attr}
+        names = ["tile_rows"]
+        if not kernel.depthwise:
+            names += ["tile_vectors", "last_rows", "block_rows", "block_depth", "prefetch"]
+        if self._method == "convolve":
+            constants |= {"groups": kernel.batch.attr, "joined": int(_taps_join(kernel))}
+        constants |= {name: int(getattr(plan, name)) for name in names}
+        members = [f"using Down = {_axis(kernel.down)};", f"using Across = {_axis(kernel.across)};"]
+        members += [f"static constexpr Index {name} = {value};" for name, value in constants.items()]
+        members.append(f"static constexpr Sharing sharing = {plan.sharing};")
+        members += map(_transform, ("DownTransform", "AcrossTransform"), plan.transforms or ())
+        header = "convolution" if self._method == "convolve" else self._method
+        includes = [f'#include "ak/{name}.h"' for name in (header, "planes")]
+        # Unnamed, or the loader would give every candidate the matrices of the first.
+        struct = ["namespace {", f"struct {self._plan_name} {{", *indented(members, "  "), "};", "}"]
+        return "\n".join([*includes, *struct])
+
+    def _stage(self) -> tuple[str, PrintedStep]:
+        given, staged = self._given, self._kernel.left.attr
+        self._buffers[staged.name] = buffer_text(staged)
+        step = _Step(f"{self._name}_stage", _tensors(given.left), [staged])
+        variables = {given.image: "image", given.channel: "channel", given.y: "y", given.x: "x"}
+        step.define("read", variables, lambda: f"return {step.emitter.vector(given.left)};", ", int lanes")
+        shape = f"{_axis(given.down)}, {_axis(given.across)}, {given.channel.attr}"
+        return step.ending_in(f"stage_image<{shape}>(step, {given.image.attr}, read, {staged.name});", given)
+
+    def _compute(self, held: Tensor | None) -> tuple[str, PrintedStep]:
+        kernel = self._kernel
+        target, epilogue = (held, []) if held else (kernel.target, _tensors(kernel.body))
+        scratch = (
+            [] if kernel.depthwise else [_flat(f"{self._name}_sums", scratch_floats(kernel, self._plan))]
+        )
+        self._buffers |= {tensor.name: buffer_text(tensor, per_thread=True) for tensor in scratch}
+        step = _Step(self._name, [*_tensors(kernel.left), kernel.right, *epilogue], [target, *scratch])
+        emitter = step.emitter
+        start = substitution({kernel.channel: index.literal(0)})(kernel.left.args[0])
+        step.define(
+            "pixel",
+            {kernel.image: "image", kernel.y: "y", kernel.x: "x"},
+            lambda: f"return {emitter.pointers[kernel.left.attr]} + {emitter.value(start)};",
+        )
+        waiting = f"{target.name} + held_at<{kernel.column.attr}>({kernel.row.attr}, group, row, column)"
+
+        def finish() -> str:
+            return (
+                f"store({waiting}, result);" if held else emitter.store(target, kernel.address, kernel.body)
+            )
+
+        def fetch() -> str:
+            places = [
+                f"{emitter.pointers[t]} + {emitter.value(at)}" for t, at in _streams(kernel) if not held
+            ]
+            return "\n".join(f"__builtin_prefetch({place}, 0, 2);" for place in places or [waiting])
+
+        place = {kernel.batch: "group", kernel.row: "row", kernel.column: "column"}
+        step.define("finish", place, finish, ", int lanes, Vec result")
+        arguments = ["pixel", kernel.right.name, *(tensor.name for tensor in scratch), "finish"]
+        if not kernel.depthwise:
+            step.define("fetch", place, fetch)
+            arguments.append("fetch")
+        call = f"{self._method}<{self._plan_name}>(step, {kernel.image.attr}, {', '.join(arguments)});"
+        return step.ending_in(call, self._given)
+
+    def _finish_planes(self, held: Tensor, pixel: Expr, address: Expr, body: Expr) -> tuple[str, PrintedStep]:
+        kernel = self._kernel
+        step = _Step(f"{self._name}_finish", [held, *_tensors(body)], [kernel.target])
+        variables = {kernel.batch: "group", kernel.image: "image", kernel.column: "column", pixel: "pixel"}
+        result = make("hole", "float", *variables, attr=kernel.result.attr)
+        body = substitution({expr: result for expr in walk(body) if expr.op == "hole"})(body)
+        step.define(
+            "finish",
+            variables,
+            lambda: step.emitter.store(kernel.target, address, body),
+            ", int lanes, Vec result",
+        )
+        shape = f"{kernel.batch.attr}, {kernel.column.attr}, {pixel.attr}"
+        call = f"finish_planes<{shape}>(step, {kernel.image.attr}, {held.name}, finish);"
+        return step.ending_in(call, self._given)
+
+
+def _reads_in_place(kernel: Convolution) -> bool:
+    if kernel.channel.attr > 1 and index.stride_along(kernel.left.args[0], kernel.channel) != 1:
+        return False
+    could_join = kernel.across.window > 1 and kernel.across.dilation == 1 and kernel.batch.attr == 1
+    return kernel.depthwise or kernel.channels >= _SHORT_RUN or not could_join or _taps_join(kernel)
+
+
+def _taps_join(kernel: Convolution) -> bool:
+    dense = index.stride_along(kernel.left.args[0], kernel.x) == kernel.channels
+    return dense and kernel.batch.attr == 1 and kernel.across.dilation == 1 and kernel.across.padding == 0
+
+
+def _on_a_copy(kernel: Convolution, name: str) -> Convolution:
+    """The same convolution, of a padded channels-last tensor."""
+    down, across = (replace(a, size=a.size + 2 * a.padding, padding=0) for a in (kernel.down, kernel.across))
+    point = kernel.image, var(down.size), var(across.size), kernel.channel
+    shape = tuple(variable.attr for variable in point)
+    staged = Tensor(name, shape, index.contiguous_strides(shape))
+    left = staged.load(index.dot(point, staged.strides))
+    return replace(kernel, left=left, y=point[1], x=point[2], down=down, across=across)
+
+
+def _streams(kernel: Convolution) -> list[tuple[Tensor, Expr]]:
+    """Where the epilogue touches a new line for each row: its target, and such operands as a residual."""
+    operands = [
+        (load.attr, load.args[0])
+        for load in loads(kernel.body)
+        if {kernel.row, kernel.column} <= load.free and not loads(load.args[0])
+    ]
+    return [(kernel.target, kernel.address), *operands]
+
+
+def _tensors(expr: Expr) -> list[Tensor]:
+    return [load.attr for load in loads(expr)]
+
+
+def _flat(name: str, floats: int) -> Tensor:
+    return Tensor(name, (floats,), (1,))
+
+
+def _axis(axis: Axis) -> str:
+    return f"Axis<{axis.size}, {axis.window}, {axis.stride}, {axis.padding}, {axis.dilation}>"
+
+
+def _transform(name: str, transform: Transform) -> str:
+    def constant(element: str, name: str, matrix: Matrix) -> str:
+        rows = ", ".join(f"{{{', '.join(f'{value + 0:.17g}' for value in row)}}}" for row in matrix)
+        return f"static constexpr {element} {name}[{len(matrix)}][{len(matrix[0])}] = {{{rows}}};"
+
+    sizes = f"span = {transform.span}, points = {transform.points}, results = {transform.results}"
+    members = [
+        f"static constexpr int {sizes};",
+        constant("float", "inputs", transform.inputs),
+        constant("double", "weights", transform.weights),
+        constant("float", "outputs", transform.outputs),
+    ]
+    return "\n".join([f"struct {name} {{", *indented(members, "  "), "};"])

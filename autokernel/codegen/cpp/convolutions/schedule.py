@@ -1,0 +1,145 @@
+"""The methods and blockings that the search may try for a convolution, ranked by a cycle model."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from autokernel.codegen.convolution import Convolution
+from autokernel.codegen.cpp.convolutions.transforms import MOST_POINTS, Transform, phase_points, transform
+from autokernel.codegen.cpp.schedule import VECTOR_WIDTHS, ceil_div, contraction_knobs, round_up
+from autokernel.codegen.expr import var
+from autokernel.core.knob import DIRECT, Choices, Concern, Knob
+
+_LINE = max(VECTOR_WIDTHS)
+_RESULTS = (2, 4, 6)  # along an axis of a Winograd tile
+_MOST_POINTS_IN_2D = 6  # the errors of the two axes multiply
+_LONGEST_SPAN = 16  # a row of a tile must fit the registers
+_FEWEST_CHANNELS = 8
+_METHODS_OFFERED = 3  # beside the direct one
+# Costs are in multiply-adds of one lane.
+_COLD_WEIGHT = 7  # to read a weight from memory: in a model, none stays in cache until the next call
+_EXPOSED = 0.3  # the part of the shorter of arithmetic and traffic that the longer does not hide
+_TRANSFORM = 8  # for each axis, to take one value into or out of the transformed domain
+_WORTH_THE_ROUNDING = 0.9
+_FEWEST_BLOCK_ROWS = 24  # or a block waits for its weights
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The constants of convolution.h, winograd.h and depthwise.h."""
+
+    transforms: tuple[Transform, Transform] | None
+    tile_rows: int
+    tile_vectors: int
+    last_rows: int
+    block_rows: int
+    block_depth: int
+    prefetch: bool
+    sharing: str
+
+    @property
+    def points(self) -> int:
+        return self.transforms[0].points * self.transforms[1].points if self.transforms else 1
+
+
+def convolution_knobs(kernel: Convolution, prefix: str, weights_are_prepared: bool) -> list[Knob]:
+    def knob(name: str, concern: Concern, values: Sequence[object]) -> Knob:
+        return Knob(name=prefix + name, concern=concern, values=tuple(dict.fromkeys(map(str, values))))
+
+    sharing = knob("sharing", "threading", ["even", "dynamic", "serial"])
+    if kernel.depthwise:
+        width = kernel.across.results
+        strips = [ceil_div(width, ceil_div(width, limit)) for limit in (8, 4, 12)]
+        return [knob("strip", "compute", strips), sharing]
+    methods = _methods(kernel) if weights_are_prepared else [DIRECT]
+    as_product = replace(kernel, row=var(_rows(kernel, methods[0])))
+    return [
+        knob("method", "compute", methods),
+        *(each for each in contraction_knobs(as_product, prefix) if each.kind == "tile"),
+        knob("block_kb", "memory", [256, 512, 128, 1024]),
+        knob("block_depth", "memory", [min(limit, kernel.right.shape[1]) for limit in (256, 128, 512, 64)]),
+        knob("prefetch", "memory", ["on", "off"]),
+        sharing,
+    ]
+
+
+def plan_for(kernel: Convolution, prefix: str, choices: Choices) -> Plan:
+    sharing = choices[prefix + "sharing"]
+    if kernel.depthwise:
+        strip = int(choices[prefix + "strip"])
+        return Plan(None, strip, 1, strip, strip, kernel.taps, False, sharing)
+    method = choices[prefix + "method"]
+    transforms, rows = _transforms(kernel, method), _rows(kernel, method)
+    tile_rows, tile_vectors = map(int, choices[prefix + "tile"].split("x"))
+    width = tile_vectors * _LINE
+    if transforms:
+        row_floats = transforms[0].points * transforms[1].points * (kernel.channels + width)
+    else:
+        row_floats = kernel.channels * min(kernel.taps, kernel.down.stride * kernel.across.stride) + width
+    limit = max(int(choices[prefix + "block_kb"]) * 256 // row_floats, _FEWEST_BLOCK_ROWS)
+    return Plan(
+        transforms=transforms,
+        tile_rows=tile_rows,
+        tile_vectors=tile_vectors,
+        last_rows=rows % tile_rows or tile_rows,
+        block_rows=round_up(ceil_div(rows, max(1, round(rows / limit))), tile_rows),
+        block_depth=int(choices[prefix + "block_depth"]),
+        prefetch=choices[prefix + "prefetch"] == "on",
+        sharing=sharing,
+    )
+
+
+def scratch_floats(kernel: Convolution, plan: Plan) -> int:
+    sums = plan.block_rows * plan.tile_vectors * _LINE
+    if not plan.transforms:
+        return sums
+    return plan.points * (plan.block_rows * round_up(kernel.channels, _LINE) + sums + 2 * _LINE)
+
+
+def _transforms(kernel: Convolution, method: str) -> tuple[Transform, Transform] | None:
+    """A method other than the direct one is named for the results of its tile, as in "4x4"."""
+    if method == DIRECT:
+        return None
+    high, broad = map(int, method.split("x"))
+    down, across = kernel.down, kernel.across
+    return transform(high, down.window, down.stride), transform(broad, across.window, across.stride)
+
+
+def _rows(kernel: Convolution, method: str) -> int:
+    """Of the product, for the example's batch. They steer the schedule only: it is right for any batch."""
+    high, broad = (1, 1) if method == DIRECT else map(int, method.split("x"))
+    return (
+        int(kernel.image.attr) * ceil_div(kernel.down.results, high) * ceil_div(kernel.across.results, broad)
+    )
+
+
+def _methods(kernel: Convolution) -> list[str]:
+    axes = kernel.down, kernel.across
+    if kernel.batch.attr > 1 or kernel.channels < _FEWEST_CHANNELS or any(a.dilation > 1 for a in axes):
+        return [DIRECT]
+    overlapping = [axis.window > axis.stride and axis.results > 1 for axis in axes]
+    most = _MOST_POINTS_IN_2D if all(overlapping) else MOST_POINTS
+    sizes = [
+        [
+            results
+            for results in (_RESULTS if overlaps else [1])
+            if phase_points(results, axis.window, axis.stride) <= most
+            and (results - 1) * axis.stride + axis.window <= _LONGEST_SPAN
+        ]
+        for axis, overlaps in zip(axes, overlapping, strict=True)
+    ]
+    tiles = [f"{high}x{broad}" for high, broad in itertools.product(*sizes) if high * broad > 1]
+    best = sorted(tiles, key=lambda method: _cost(kernel, method))[:_METHODS_OFFERED]
+    return sorted([DIRECT, *best], key=lambda method: _cost(kernel, method))
+
+
+def _cost(kernel: Convolution, method: str) -> float:
+    transforms, rows = _transforms(kernel, method), _rows(kernel, method)
+    products = transforms[0].points * transforms[1].points if transforms else kernel.taps
+    weights = products * kernel.channels * kernel.column.attr
+    shorter, longer = sorted([rows * weights, _COLD_WEIGHT * weights])
+    cost = longer + _EXPOSED * shorter
+    if not transforms:
+        return _WORTH_THE_ROUNDING * cost
+    passes = sum(each.points > 1 for each in transforms)
+    return cost + _TRANSFORM * passes * rows * products * (kernel.channels + kernel.column.attr)
