@@ -120,7 +120,11 @@ def _sliding(
     product = builder.tensor((batches, math.prod(pixels), columns))
     batch, row, column = place = [var(size) for size in product.shape]
     down, across = [Axis(), *axes][-2:]
+    pointwise = all(axis == Axis(axis.size) for axis in axes)
+    if pointwise:  # one long line takes less arithmetic on indices
+        down, across = Axis(), Axis(down.size * across.size)
     image, channel, y, x = map(var, (*source.shape[:2], down.size, across.size))
+    pixel = index.unflatten(x, source.shape[2:]) if pointwise else [y, x][-len(axes) :]
     hole = make("hole", "float", *place, attr="result")
     kernel = Convolution(
         target=product.tensor,
@@ -129,7 +133,7 @@ def _sliding(
         column=column,
         segment=var(1),
         depth=var(1),
-        left=source([image, channel, *[y, x][-len(axes) :]]),
+        left=source([image, channel, *pixel]),
         right=packed,
         result=hole,
         address=index.dot(place, product.strides),

@@ -58,9 +58,9 @@ class _Step:
             self.emitter.emit(f"{element}* const {pointer} = step.buffer<{element}>({slot});")
 
     def define(self, name: str, variables: dict[Expr, str], body: Callable[[], str], tail: str = "") -> None:
-        """A lambda. With a `tail` of further parameters, the last variable runs along the lanes."""
+        """A lambda. If its `tail` of further parameters has lanes, the last variable runs along them."""
         head = f"[=]({', '.join(f'Index {each}' for each in variables.values())}{tail})"
-        loop = Loop(Lanes(list(variables)[-1]), count="lanes") if tail else Loop()
+        loop = Loop(Lanes(list(variables)[-1]), count="lanes") if "lanes" in tail else Loop()
         self.emitter.emit(f"const auto {name} = {self.emitter.function(head, variables, loop, body)};")
 
     def ending_in(self, call: str, kernel: Kernel) -> tuple[str, PrintedStep]:
@@ -111,11 +111,12 @@ class _Printer:
     def _declarations(self) -> str:
         kernel, plan = self._kernel, self._plan
         constants: dict[str, int] = {"channels": kernel.channels, "columns": kernel.column.attr}
-        names = ["tile_rows"]
+        names = ["tile_rows", "prefetch"]
         if not kernel.depthwise:
-            names += ["tile_vectors", "last_rows", "block_rows", "block_depth", "prefetch"]
+            names += ["tile_vectors", "last_rows", "block_rows", "block_depth"]
         if self._method == "convolve":
             constants |= {"groups": kernel.batch.attr, "joined": int(_taps_join(kernel))}
+            constants["streams"] = len(_streams(kernel))
         constants |= {name: int(getattr(plan, name)) for name in names}
         members = [f"using Down = {_axis(kernel.down)};", f"using Across = {_axis(kernel.across)};"]
         members += [f"static constexpr Index {name} = {value};" for name, value in constants.items()]
@@ -158,18 +159,16 @@ class _Printer:
                 f"store({waiting}, result);" if held else emitter.store(target, kernel.address, kernel.body)
             )
 
-        def fetch() -> str:
-            places = [
-                f"{emitter.pointers[t]} + {emitter.value(at)}" for t, at in _streams(kernel) if not held
-            ]
-            return "\n".join(f"__builtin_prefetch({place}, 0, 2);" for place in places or [waiting])
+        def touches() -> str:
+            if held:
+                return f"visit({waiting});"
+            places = [f"{emitter.pointers[tensor]} + {emitter.value(at)}" for tensor, at in _streams(kernel)]
+            return "\n".join(f"visit({place});" for place in places)
 
         place = {kernel.batch: "group", kernel.row: "row", kernel.column: "column"}
         step.define("finish", place, finish, ", int lanes, Vec result")
-        arguments = ["pixel", kernel.right.name, *(tensor.name for tensor in scratch), "finish"]
-        if not kernel.depthwise:
-            step.define("fetch", place, fetch)
-            arguments.append("fetch")
+        step.define("touches", place, touches, ", auto visit")
+        arguments = ["pixel", kernel.right.name, *(tensor.name for tensor in scratch), "finish", "touches"]
         call = f"{self._method}<{self._plan_name}>(step, {kernel.image.attr}, {', '.join(arguments)});"
         return step.ending_in(call, self._given)
 

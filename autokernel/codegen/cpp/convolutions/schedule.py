@@ -21,6 +21,7 @@ _COLD_WEIGHT = 7  # to read a weight from memory: in a model, none stays in cach
 _EXPOSED = 0.3  # the part of the shorter of arithmetic and traffic that the longer does not hide
 _TRANSFORM = 8  # for each axis, to take one value into or out of the transformed domain
 _WORTH_THE_ROUNDING = 0.9
+_ROW_POINTERS = 8  # more rows of a tile do not leave x86 enough integer registers
 _FEWEST_BLOCK_ROWS = 24  # or a block waits for its weights
 
 
@@ -47,27 +48,29 @@ def convolution_knobs(kernel: Convolution, prefix: str, weights_are_prepared: bo
         return Knob(name=prefix + name, concern=concern, values=tuple(dict.fromkeys(map(str, values))))
 
     sharing = knob("sharing", "threading", ["even", "dynamic", "serial"])
+    prefetch = knob("prefetch", "memory", ["on", "off"])
     if kernel.depthwise:
         width = kernel.across.results
         strips = [ceil_div(width, ceil_div(width, limit)) for limit in (8, 4, 12)]
-        return [knob("strip", "compute", strips), sharing]
+        return [knob("strip", "compute", strips), prefetch, sharing]
     methods = _methods(kernel) if weights_are_prepared else [DIRECT]
     as_product = replace(kernel, row=var(_rows(kernel, methods[0])))
+    tiles = next(each.values for each in contraction_knobs(as_product, prefix) if each.kind == "tile")
     return [
         knob("method", "compute", methods),
-        *(each for each in contraction_knobs(as_product, prefix) if each.kind == "tile"),
+        knob("tile", "compute", sorted(tiles, key=lambda tile: int(tile.split("x")[0]) > _ROW_POINTERS)),
         knob("block_kb", "memory", [256, 512, 128, 1024]),
         knob("block_depth", "memory", [min(limit, kernel.right.shape[1]) for limit in (256, 128, 512, 64)]),
-        knob("prefetch", "memory", ["on", "off"]),
+        prefetch,
         sharing,
     ]
 
 
 def plan_for(kernel: Convolution, prefix: str, choices: Choices) -> Plan:
-    sharing = choices[prefix + "sharing"]
+    prefetch, sharing = choices[prefix + "prefetch"] == "on", choices[prefix + "sharing"]
     if kernel.depthwise:
         strip = int(choices[prefix + "strip"])
-        return Plan(None, strip, 1, strip, strip, kernel.taps, False, sharing)
+        return Plan(None, strip, 1, strip, strip, kernel.taps, prefetch, sharing)
     method = choices[prefix + "method"]
     transforms, rows = _transforms(kernel, method), _rows(kernel, method)
     tile_rows, tile_vectors = map(int, choices[prefix + "tile"].split("x"))
@@ -84,7 +87,7 @@ def plan_for(kernel: Convolution, prefix: str, choices: Choices) -> Plan:
         last_rows=rows % tile_rows or tile_rows,
         block_rows=round_up(ceil_div(rows, max(1, round(rows / limit))), tile_rows),
         block_depth=int(choices[prefix + "block_depth"]),
-        prefetch=choices[prefix + "prefetch"] == "on",
+        prefetch=prefetch,
         sharing=sharing,
     )
 

@@ -4,7 +4,7 @@
 // reads), `columns` (results per pixel and group) and `sharing`. Images are channels-last:
 //   pixel(image, y, x)                              points to the channels of a pixel inside the image
 //   finish(group, row, first_column, lanes, sum)    receives each vector of results; `row` counts their pixels
-//   fetch(group, row, first_column)                 prefetches what that call of `finish` will touch
+//   touches(group, row, first_column, visit)        calls visit(address) for the memory that `finish` will stream
 #pragma once
 #include "ak/tile.h"
 
@@ -17,9 +17,91 @@ struct Axis {
   static AK_INLINE bool holds(Index position) { return uint64_t(position) < uint64_t(SIZE); }
 };
 
+constexpr Index LINE = 16;  // floats in a cache line
+
+AK_INLINE void fetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// As for_vectors, but the lanes of the last vector of all COLUMNS are a constant.
+template <Index COLUMNS, class Body>
+AK_INLINE void for_columns(Index begin, Index end, Body body) {
+#pragma GCC unroll 1
+  for (; begin + W <= end; begin += W) body(begin, W);
+  if constexpr (COLUMNS % W > 0)
+    if (begin < end) body(begin, int(COLUMNS % W));
+}
+
+// Addresses that a tile fetches while it computes, BATCH at a time. All at once, they would stall it.
+struct Wanted {
+  static constexpr int BATCH = 4;
+  const void* const* next = nullptr;
+  const void* const* end = nullptr;
+};
+
 // Stands for every pixel of the padding.
 template <Index COUNT>
 alignas(64) inline constexpr float ZEROS[COUNT] = {};
+
+// sums[ROWS][VECTORS * W] (+)= rows x panel, where row r is the runs of `depth` floats at runs[s * PITCH + r].
+// Meanwhile it fetches AHEAD bytes from `ahead` per step of depth.
+template <int ROWS, int VECTORS, int PITCH, int AHEAD>
+__attribute__((noinline)) void window_tile(const float* const* runs, Index segments, Index depth, const float* panel,
+                                           float* sums, bool accumulate, const char* ahead, Wanted wanted) {
+  Vec totals[ROWS][VECTORS];
+#pragma GCC unroll 32
+  for (int i = 0; i < ROWS * VECTORS; ++i) totals[i / VECTORS][i % VECTORS] = Vec{};
+#pragma GCC unroll 1
+  for (; segments > 0; --segments, runs += PITCH) {
+    const float* column = runs[0];
+    Index offsets[ROWS];
+#pragma GCC unroll 16
+    for (int r = 0; r < ROWS; ++r) offsets[r] = (intptr_t(runs[r]) - intptr_t(column)) >> 2;
+    const auto multiply = [&](int steps) AK_LAMBDA {
+      asm("" : "+r"(column));  // or GCC rebuilds each row's address inside the loop
+#pragma GCC unroll 64
+      for (int line = 0; line < steps * AHEAD; line += 64) fetch(ahead + line);
+#pragma GCC unroll 16
+      for (int k = 0; k < steps; ++k) {
+        Vec right[VECTORS];
+#pragma GCC unroll 16
+        for (int v = 0; v < VECTORS; ++v) right[v] = load(panel + (k * VECTORS + v) * W);
+#pragma GCC unroll 16
+        for (int r = 0; r < ROWS; ++r) {
+          const Vec broadcast = splat(column[offsets[r] + k]);
+#pragma GCC unroll 16
+          for (int v = 0; v < VECTORS; ++v) totals[r][v] = add_product(totals[r][v], broadcast, right[v]);
+        }
+      }
+      column += steps, panel += steps * VECTORS * W, ahead += steps * AHEAD;
+    };
+#pragma GCC unroll 1
+    for (Index rounds = depth / TILE_UNROLL; rounds > 0; --rounds) {
+      if (wanted.next < wanted.end) {
+        for (int i = 0; i < Wanted::BATCH; ++i) fetch(wanted.next[i]);
+        wanted.next += Wanted::BATCH;
+      }
+      multiply(TILE_UNROLL);
+    }
+#pragma GCC unroll 1
+    for (Index k = depth % TILE_UNROLL; k > 0; --k) multiply(1);
+  }
+#pragma GCC unroll 32
+  for (int i = 0; i < ROWS * VECTORS; ++i) {
+    const Vec total = totals[i / VECTORS][i % VECTORS];
+    store(sums + i * W, accumulate ? total + load(sums + i * W) : total);
+  }
+}
+
+// The tiles of a block share the work of fetching the weights of the next pass.
+template <class Plan>
+constexpr int FETCHED = Plan::prefetch ? ceil_div(Plan::tile_vectors * W * 4, Plan::block_rows / Plan::tile_rows) : 0;
+
+// The tile for `rows` rows, which may compute more.
+template <class Plan>
+AK_INLINE auto tile_for(Index rows) {
+  constexpr int ROWS = Plan::tile_rows, VECTORS = Plan::tile_vectors;
+  return rows <= Plan::last_rows ? window_tile<Plan::last_rows, VECTORS, ROWS, FETCHED<Plan>>
+                                 : window_tile<ROWS, VECTORS, ROWS, FETCHED<Plan>>;
+}
 
 // Rows [top, bottom) of one panel. They lie in the block of rows that starts at `block`.
 struct Patch {

@@ -4,7 +4,6 @@
 // `span` inputs into `points` factors, and as many products into `results`, by the matrices
 // inputs[points][span], weights[points][window] and outputs[results][points]. Here a row of the product is a tile.
 #pragma once
-#include "ak/product.h"
 #include "ak/window.h"
 
 namespace ak {
@@ -63,10 +62,9 @@ struct Winograd {
   static constexpr int POINTS = DownTransform::points * AcrossTransform::points;
   static constexpr Index TILES_DOWN = ceil_div(Down::results, DownTransform::results);
   static constexpr Index TILES_ACROSS = ceil_div(Across::results, AcrossTransform::results);
-  static constexpr Index WIDTH = VECTORS * W, PITCH = ceil_div(Plan::channels, 16) * 16;
+  static constexpr Index WIDTH = VECTORS * W, PITCH = ceil_div(Plan::channels, LINE) * LINE;
   // One line more for each point, so that the points fall into different cache sets.
-  static constexpr Index FACTORS = Plan::block_rows * PITCH + 16, SUMS = Plan::block_rows * WIDTH + 16;
-  static constexpr int AHEAD = Plan::prefetch ? ceil_div(WIDTH * 4, Plan::block_rows / ROWS) : 0;
+  static constexpr Index FACTORS = Plan::block_rows * PITCH + LINE, SUMS = Plan::block_rows * WIDTH + LINE;
 
   struct Corner {
     Index image, y, x;  // of the tile's first result
@@ -78,6 +76,7 @@ struct Winograd {
 
   template <class Pixel>
   static void spread(Corner corner, Pixel pixel, float* factors) {
+    constexpr Index STEP = AcrossTransform::results * Across::stride;  // pixels to the next tile
     const float* sources[DownTransform::span][AcrossTransform::span];
     for (int i = 0; i < DownTransform::span; ++i)
       for (int j = 0; j < AcrossTransform::span; ++j) {
@@ -89,7 +88,11 @@ struct Winograd {
 #pragma GCC unroll 1
       for (int i = 0; i < DownTransform::span; ++i)
         apply_matrix(
-            AcrossTransform::inputs, [&](int j) AK_LAMBDA { return load(sources[i][j] + channel, lanes); },
+            AcrossTransform::inputs,
+            [&](int j) AK_LAMBDA {
+              if (Plan::prefetch && j >= AcrossTransform::span - STEP) fetch(sources[i][j] + channel + STEP * Plan::channels);
+              return load(sources[i][j] + channel, lanes);
+            },
             [&](int j, Vec value) AK_LAMBDA { half[j][i] = value; });
 #pragma GCC unroll 1
       for (int j = 0; j < AcrossTransform::points; ++j)
@@ -99,17 +102,7 @@ struct Winograd {
     });
   }
 
-  template <int HEIGHT>
-  static __attribute__((noinline)) void multiply(const float* factors, const float* weights, Index depth, float* sums,
-                                                 bool accumulate, const char* ahead) {
-    const auto keep = [=](int r, int v, Vec sum) AK_LAMBDA {
-      float* const target = sums + r * WIDTH + v * W;
-      store(target, accumulate ? sum + load(target) : sum);
-    };
-    product<HEIGHT, VECTORS, PITCH, 1, AHEAD>(factors, weights, WIDTH, depth, keep, ahead);
-  }
-
-  // result(row, i, j) for each result of a tile that lies in the image.
+  // visit(row, i, j) for each result of a tile that lies in the image.
   template <class Visit>
   static AK_INLINE void for_results(Corner corner, Visit visit) {
     for (Index i = 0; i < least(DownTransform::results, Down::results - corner.y); ++i)
@@ -136,9 +129,9 @@ struct Winograd {
 
 // A thread takes a block of tiles through all three phases, so no barrier divides them and they stay in its cache.
 // `packed` comes from pack_winograd. `scratch` is per thread, and holds POINTS * (FACTORS + SUMS) floats.
-template <class Plan, class Pixel, class Finish, class Fetch>
+template <class Plan, class Pixel, class Finish, class Touches>
 AK_INLINE void winograd(const Step& step, Index images, Pixel pixel, const float* packed, float* scratch, Finish finish,
-                        Fetch fetch) {
+                        Touches touches) {
   using Self = Winograd<Plan>;
   using Corner = typename Self::Corner;
   constexpr Index ROWS = Self::ROWS, WIDTH = Self::WIDTH, CHANNELS = Plan::channels;
@@ -157,26 +150,23 @@ AK_INLINE void winograd(const Step& step, Index images, Pixel pixel, const float
       for (Index k = 0; k < CHANNELS; k += PASS_DEPTH) {
         const Index depth = least(PASS_DEPTH, CHANNELS - k);
         const char* ahead = (const char*)(weights + depth * WIDTH);
-        for (Index top = patch.top; top < patch.bottom; top += ROWS, ahead += depth * Self::AHEAD) {
+        for (Index top = patch.top; top < patch.bottom; top += ROWS, ahead += depth * FETCHED<Plan>) {
           const Index row = top - patch.block, rows = least(ROWS, patch.bottom - top);
-          const float* const left = factors + point * Self::FACTORS + row * Self::PITCH + k;
-          float* const sum = sums + point * Self::SUMS + row * WIDTH;
-          if (rows == ROWS) Self::template multiply<ROWS>(left, weights, depth, sum, k > 0, ahead);
-          else if (rows == Plan::last_rows) Self::template multiply<Plan::last_rows>(left, weights, depth, sum, k > 0, ahead);
-          else
-            for (Index r = 0; r < rows; ++r)
-              Self::template multiply<1>(left + r * Self::PITCH, weights, depth, sum + r * WIDTH, k > 0, ahead);
+          const float* runs[ROWS];
+          for (Index r = 0; r < ROWS; ++r)
+            runs[r] = factors + point * Self::FACTORS + (row + least(r, rows - 1)) * Self::PITCH + k;
+          tile_for<Plan>(rows)(runs, 1, depth, weights, sums + point * Self::SUMS + row * WIDTH, k > 0, ahead, {});
         }
         weights += depth * WIDTH;
       }
 
     const Index begin = patch.panel * WIDTH, end = least(begin + WIDTH, Plan::columns);
     for (Index tile = patch.top; tile < patch.bottom; ++tile)
-      for_vectors(begin, end, [&](Index column, int lanes) AK_LAMBDA {
-        if (Plan::prefetch && tile + 1 < patch.bottom && column % 16 == 0)
-          Self::for_results(Corner(tile + 1), [&](Index row, Index, Index) AK_LAMBDA { fetch(0, row, column); });
+      for_columns<Plan::columns>(begin, end, [&](Index column, int lanes) AK_LAMBDA {
+        if (Plan::prefetch && tile + 1 < patch.bottom && column % LINE == 0)
+          Self::for_results(Corner(tile + 1), [&](Index row, Index, Index) AK_LAMBDA { touches(0, row, column, fetch); });
         const float* const sum = sums + (tile - patch.block) * WIDTH + column - begin;
-        Self::collect(Corner(tile), sum, column, Plan::columns % W ? lanes : W, finish);
+        Self::collect(Corner(tile), sum, column, lanes, finish);
       });
   });
 }
