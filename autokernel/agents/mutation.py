@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from autokernel.agents.roles import Brief
-from autokernel.core.knob import Choices, Concern, Knob
+from autokernel.core.knob import DIRECT, Choices, Concern, Knob
 
 _CONCERN_WEIGHT = 4
 _CONCERN_BONUS = 1.2
@@ -31,6 +31,10 @@ def proposals(knobs: Sequence[Knob], brief: Brief, steering: Steering) -> Iterat
     if steering.start is not None:
         yield complete(knobs, steering.start)
     yield complete(knobs, None)
+    if brief.tried and all(
+        attempt.evaluation.rejected for attempt in brief.tried if attempt.choices is not None
+    ):
+        yield complete(knobs, {knob.name: DIRECT for knob in knobs})  # the default may round too coarsely
 
     parent = complete(knobs, brief.parent.choices if brief.parent else None)
     concern = brief.parent.advice.concern if brief.parent and brief.parent.advice else None

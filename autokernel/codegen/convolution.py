@@ -25,7 +25,7 @@ class Axis:
 class Convolution(Contraction):
     """A Contraction whose batches are groups, and whose rows are the pixels of the results.
 
-    `left` loads the unpadded input at (image, channel, y, x), in any layout, so `segment` and `depth` are unused.
+    `left` loads the unpadded input at (image, channel, y, x), in any layout; `segment` and `depth` are 1.
     The depth of `right` counts taps and then channels. If `depthwise`, a column reads its own channel only.
     """
 

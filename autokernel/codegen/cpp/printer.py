@@ -44,7 +44,8 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
         plans |= dict.fromkeys(
             [contraction.target, *contraction.packed], plan_for(contraction, prefix, choices)
         )
-    steps, buffers = [], {}
+    steps: list[PrintedStep] = []
+    buffers: dict[str, str] = {}
     functions: list[str] = []
     convolved = convolutions.print_convolutions(kernels, choices)
     for position, kernel in enumerate(kernels):

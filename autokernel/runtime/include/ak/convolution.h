@@ -25,6 +25,7 @@ AK_INLINE void convolve(const Step& step, Index images, Pixel pixel, const float
   constexpr Index PASS_DEPTH = least(RUN, ceil_div(RUN, 16 * ceil_div(RUN, Plan::block_depth)) * 16);
   constexpr Index PASS_SEGMENTS = ceil_div(SEGMENTS, ceil_div(SEGMENTS, ceil_div(Plan::block_depth, RUN)));
   constexpr Index MOST_LINES = ROWS * (Plan::streams * ceil_div(WIDTH, LINE) + ceil_div(PASS_DEPTH, LINE)) + Wanted::BATCH;
+  constexpr bool SPREADS = PASS_SEGMENTS * (PASS_DEPTH / TILE_UNROLL) * Wanted::BATCH >= MOST_LINES / 2;
 
   const auto find_run = [=](Index group, uint64_t row, Index segment) AK_LAMBDA {
     const Index y = row / Across::results % Down::results * Down::stride + segment / RUNS_ACROSS * Down::dilation;
@@ -56,7 +57,10 @@ AK_INLINE void convolve(const Step& step, Index images, Pixel pixel, const float
             for (Index s = 0; s < segments; ++s) runs[s][r] = find_run(group, top + least(r, rows - 1), segment + s) + k;
           const void* lines[MOST_LINES];
           const void** line = lines;
-          const auto want = [&](const void* address) AK_LAMBDA { *line++ = address; };
+          const auto want = [&](const void* address) AK_LAMBDA {
+            if (SPREADS) *line++ = address;
+            else fetch(address);
+          };
           if (Plan::prefetch && last_pass)
             for (Index r = 0; r < rows; ++r)
               for (Index column = begin; column < end; column += LINE) touches(group, top + r, column, want);
