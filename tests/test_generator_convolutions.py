@@ -10,7 +10,7 @@ from autokernel.codegen.cpp.convolutions.transforms import MOST_POINTS, phase_po
 from autokernel.codegen.generator import Generator
 
 LAST = ".contiguous(memory_format=torch.channels_last)"
-# The layer, its input, what follows it, the choices, and the lanes of a vector.
+# The layer, its input, the method, and the lanes of a vector.
 CASES = {
     "partial_tiles": ("Conv2d(19, 37, 3, 1, 1)", f"randn(2, 19, 9, 14){LAST}", "4x4", 16),
     "strided_phases": ("Conv2d(16, 16, 3, 2, (0, 1))", f"randn(1, 16, 21, 18){LAST}", "2x2", 8),

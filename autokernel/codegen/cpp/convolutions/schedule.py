@@ -21,7 +21,7 @@ _COLD_WEIGHT = 7  # to read a weight from memory: in a model, none stays in cach
 _EXPOSED = 0.3  # the part of the shorter of arithmetic and traffic that the longer does not hide
 _TRANSFORM = 8  # for each axis, to take one value into or out of the transformed domain
 _WORTH_THE_ROUNDING = 0.9
-_ROW_POINTERS = 8  # more rows of a tile do not leave x86 enough integer registers
+_MOST_TILE_ROWS, _MOST_TILE_VECTORS = 8, 4
 _FEWEST_BLOCK_ROWS = 24  # or a block waits for its weights
 
 
@@ -56,11 +56,13 @@ def convolution_knobs(kernel: Convolution, prefix: str, weights_are_prepared: bo
     methods = _methods(kernel) if weights_are_prepared else [DIRECT]
     as_product = replace(kernel, row=var(_rows(kernel, methods[0])))
     tiles = next(each.values for each in contraction_knobs(as_product, prefix) if each.kind == "tile")
+    # Shorter sums round less, which the transforms would magnify.
+    depths = (512, 256, 128, 64) if methods[0] == DIRECT else (256, 128, 512, 64)
     return [
         knob("method", "compute", methods),
-        knob("tile", "compute", sorted(tiles, key=lambda tile: int(tile.split("x")[0]) > _ROW_POINTERS)),
+        knob("tile", "compute", sorted(tiles, key=_is_lopsided)),
         knob("block_kb", "memory", [256, 512, 128, 1024]),
-        knob("block_depth", "memory", [min(limit, kernel.right.shape[1]) for limit in (256, 128, 512, 64)]),
+        knob("block_depth", "memory", [min(limit, kernel.right.shape[1]) for limit in depths]),
         prefetch,
         sharing,
     ]
@@ -97,6 +99,12 @@ def scratch_floats(kernel: Convolution, plan: Plan) -> int:
     if not plan.transforms:
         return sums
     return plan.points * (plan.block_rows * round_up(kernel.channels, _LINE) + sums + 2 * _LINE)
+
+
+def _is_lopsided(tile: str) -> bool:
+    """Each row takes an integer register, and each vector a load from L2 for every step of depth."""
+    rows, vectors = map(int, tile.split("x"))
+    return rows > _MOST_TILE_ROWS or vectors > _MOST_TILE_VECTORS
 
 
 def _transforms(kernel: Convolution, method: str) -> tuple[Transform, Transform] | None:

@@ -64,9 +64,9 @@ AK_INLINE void convolve(const Step& step, Index images, Pixel pixel, const float
           if (Plan::prefetch && last_pass)
             for (Index r = 0; r < rows; ++r)
               for (Index column = begin; column < end; column += LINE) touches(group, top + r, column, want);
-          if (Plan::prefetch && SEGMENTS == 1 && fresh_block)  // later panels find the rows in cache
+          if (Plan::prefetch && PASS_SEGMENTS == 1 && fresh_block)  // later panels find the rows in cache
             for (Index row = top + ROWS; row < least(top + 2 * ROWS, patch.bottom); ++row) {
-              const float* const run = find_run(group, row, 0) + k;
+              const float* const run = find_run(group, row, segment) + k;
               for (Index at = 0; at < depth; at += LINE) want(run + at);
             }
           for (int spare = 0; spare < Wanted::BATCH; ++spare) line[spare] = lines;

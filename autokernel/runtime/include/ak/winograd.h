@@ -1,8 +1,8 @@
 // Winograd's convolution: a tile of results from fewer multiplications, on transformed windows and weights.
 //
-// Beside what window.h and convolution.h name, `Plan` has the types DownTransform and AcrossTransform. Each turns
-// `span` inputs into `points` factors, and as many products into `results`, by the matrices
-// inputs[points][span], weights[points][window] and outputs[results][points]. Here a row of the product is a tile.
+// Beside the constants of window.h and of the blocking in convolution.h, `Plan` has the types DownTransform and
+// AcrossTransform. Each turns `span` inputs into `points` factors, and as many products into `results`, by the
+// matrices inputs[points][span], weights[points][window] and outputs[results][points]. A row of the product is a tile.
 #pragma once
 #include "ak/window.h"
 
