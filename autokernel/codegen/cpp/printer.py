@@ -1,11 +1,9 @@
 """Each kernel as one C++ step."""
 
-import re
 from collections.abc import Callable, Sequence
 
-import torch
-
 from autokernel.codegen.candidate import Printed, PrintedStep, buffer_text
+from autokernel.codegen.cpp.convolutions import printer as convolutions
 from autokernel.codegen.cpp.schedule import (
     VECTOR_WIDTHS,
     Plan,
@@ -14,8 +12,9 @@ from autokernel.codegen.cpp.schedule import (
     padded_columns,
     plan_for,
 )
+from autokernel.codegen.cpp.step import Step
 from autokernel.codegen.cpp.values import CppEmitter, Loop
-from autokernel.codegen.emitter import indented, pointer_names
+from autokernel.codegen.emitter import indented
 from autokernel.codegen.expr import Expr, walk
 from autokernel.codegen.index import literal
 from autokernel.codegen.kernels import Contraction, Kernel, Map, Pack, Tensor, reads
@@ -24,7 +23,6 @@ from autokernel.codegen.rows import as_rows, has_row_reductions, runs_along
 from autokernel.codegen.size import Size
 from autokernel.core.knob import Choices, Knob
 
-_ELEMENT_TYPES = {torch.float32: "float", torch.int64: "int64_t", torch.int32: "int32_t", torch.bool: "bool"}
 _ROW_PIECE = 2048  # a long row is shared among threads in pieces of this many elements
 
 
@@ -34,6 +32,7 @@ def knobs(kernels: Sequence[Kernel], shares_weights: bool = False) -> list[Knob]
         for prefix, kernel in _contractions(kernels)
         for knob in contraction_knobs(kernel, prefix, shares_weights)
     ]
+    found += convolutions.knobs(kernels, shares_weights)
     if any(isinstance(kernel, Map) for kernel in kernels):
         found += [
             Knob(name="map.sharing", values=("even", "serial", "dynamic"), concern="threading"),
@@ -48,44 +47,53 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
         plans |= dict.fromkeys(
             [contraction.target, *contraction.packed], plan_for(contraction, prefix, choices)
         )
-    steps, buffers = [], {}
+    steps: list[PrintedStep] = []
+    buffers: dict[str, str] = {}
     functions: list[str] = []
+    convolved = convolutions.print_convolutions(kernels, choices)
     for position, kernel in enumerate(kernels):
+        if part := convolved.get(kernel.target):
+            functions.append(part.functions)
+            steps += part.steps
+            buffers |= part.buffers
+            continue
         writes = [kernel.target]
         if isinstance(kernel, Contraction):
             floats = _scratch_floats(kernel, plans[kernel.target])
             writes.append(Tensor(f"sums{position}", (floats,), (1,)))
             buffers[writes[1].name] = buffer_text(writes[1], per_thread=True)
-        emitter = CppEmitter(pointer_names([*reads(kernel), *writes]))
-        for slot, (tensor, pointer) in enumerate(emitter.pointers.items()):
-            element = f"{'' if tensor in writes else 'const '}{_ELEMENT_TYPES[tensor.dtype]}"
-            emitter.emit(f"{element}* const {pointer} = step.buffer<{element}>({slot});")
+        step = Step(f"{_kind(kernel)}{position}", reads(kernel), writes)
         if isinstance(kernel, Map):
-            kind = _print_map(emitter, as_rows(kernel), choices)
+            call = _print_map(step.emitter, as_rows(kernel), choices)
         elif isinstance(kernel, Pack):
             vectors = plans[kernel.target].tile_vectors
-            kind = _print_pack(emitter, kernel, vectors)
+            call = _print_pack(step.emitter, kernel, vectors)
             batches, depth, columns = kernel.target.shape
             floats = batches * depth * padded_columns(columns, vectors)
             buffers[kernel.target.name] = buffer_text(Tensor(kernel.target.name, (floats,), (1,)))
         else:
             assert isinstance(kernel, Contraction)
-            kind = _print_contraction(emitter, kernel, plans[kernel.target], writes[1], functions, position)
-        name = f"{kind}{position}"
-        lines = emitter.scopes[0].lines
-        sizes = sorted(set(re.findall(r"\bn\d+\b", "\n".join(lines))))
-        lines[:0] = [f"const Index {size} = step.sizes[{slot}];" for slot, size in enumerate(sizes)]
-        functions.append("\n".join([f"AK_STEP({name}) {{", *indented(lines, "  "), "}"]))
-        names = [[tensor.name for tensor in tensors] for tensors in (reads(kernel), writes)]
-        given = f", sizes={sizes}" if sizes else ""
-        steps.append(PrintedStep(kernel, f"Kernel({name!r}, reads={names[0]}, writes={names[1]}{given})"))
+            call = _print_contraction(
+                step.emitter, kernel, plans[kernel.target], writes[1], functions, position
+            )
+        function, printed = step.ending_in(call, kernel)
+        functions.append(function)
+        steps.append(printed)
     return Printed("\n\n".join(functions), steps, buffers)
+
+
+def _kind(kernel: Kernel) -> str:
+    if isinstance(kernel, Contraction):
+        return "attention" if kernel.softmax else "matmul"
+    if isinstance(kernel, Pack):
+        return "pack"
+    return "reduce" if any(expr.op == "reduce" for expr in walk(kernel.body)) else "map"
 
 
 def _contractions(kernels: Sequence[Kernel]) -> list[tuple[str, Contraction]]:
     """Each with the prefix of its knobs, which stays the same however fusion orders the kernels."""
-    found = sorted((k for k in kernels if isinstance(k, Contraction)), key=lambda kernel: kernel.row.serial)
-    return [(f"{'attention' if k.softmax else 'matmul'}{position}.", k) for position, k in enumerate(found)]
+    found = sorted((k for k in kernels if type(k) is Contraction), key=lambda kernel: kernel.row.serial)
+    return [(f"{_kind(k)}{position}.", k) for position, k in enumerate(found)]
 
 
 def _scratch_floats(kernel: Contraction, plan: Plan) -> int:
@@ -128,8 +136,7 @@ def _print_map(emitter: CppEmitter, kernel: Map, choices: Choices) -> str:
         return f"for_vectors<{choices.get('map.unroll', 1)}>({span}, {body});"
 
     work = emitter.function(f"[=](Index {'unit' if pieces != 1 else 'row'})", {row: "row"}, Loop(), run_row)
-    emitter.emit(f"for_each<{choices.get('map.sharing', 'even')}>(step, {row.attr * pieces}, {work});")
-    return "reduce" if any(expr.op == "reduce" for expr in walk(kernel.body)) else "map"
+    return f"for_each<{choices.get('map.sharing', 'even')}>(step, {row.attr * pieces}, {work});"
 
 
 def _print_pack(emitter: CppEmitter, kernel: Pack, vectors: int) -> str:
@@ -142,14 +149,13 @@ def _print_pack(emitter: CppEmitter, kernel: Pack, vectors: int) -> str:
         )
     value = _vector_function(emitter, variables, lambda: f"return {emitter.vector(kernel.body)};")
     sizes = ", ".join(map(str, kernel.target.shape))
-    emitter.emit(f"{packer}<{vectors}>(step, {emitter.pointers[kernel.target]}, {sizes}, {value});")
-    return "pack"
+    return f"{packer}<{vectors}>(step, {emitter.pointers[kernel.target]}, {sizes}, {value});"
 
 
 def _print_contraction(
     emitter: CppEmitter, kernel: Contraction, plan: Plan, scratch: Tensor, functions: list[str], position: int
 ) -> str:
-    kind, softmax = "attention" if kernel.softmax else "matmul", kernel.softmax
+    kind, softmax = _kind(kernel), kernel.softmax
     place = {kernel.batch: "batch", kernel.row: "row"}
     constants: dict[str, object] = {"batches": kernel.batch.attr, "rows": kernel.row.attr}
     constants |= {"columns": kernel.column.attr, "depth": kernel.depth.attr}
@@ -202,5 +208,4 @@ def _print_contraction(
     if varying:
         arguments.append(f"Plan{position}{{{', '.join(map(str, varying.values()))}}}")
     masked = ", true" if softmax and softmax.masked else ""
-    emitter.emit(f"{kind}<Plan{position}{masked}>(step, {', '.join(arguments)});")
-    return kind
+    return f"{kind}<Plan{position}{masked}>(step, {', '.join(arguments)});"
