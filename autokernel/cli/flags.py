@@ -74,7 +74,9 @@ def parse_price(text: str | None, flag: str = "--price") -> tuple[float, float] 
     return price_in, price_out
 
 
-def parse_region(region: str | None, start_from: Path | None, dtype: str | None) -> str | None:
+def parse_region(
+    region: str | None, start_from: Path | None, dtype: str | None, dynamic: bool = False
+) -> str | None:
     region = region or (WHOLE_MODEL if start_from else None)
     if region not in (None, WHOLE_MODEL) and not re.fullmatch(r"[^:]+:\w+", region or ""):
         raise SetupError(
@@ -83,6 +85,10 @@ def parse_region(region: str | None, start_from: Path | None, dtype: str | None)
     if region == WHOLE_MODEL and dtype:
         raise SetupError(
             "--dtype cannot cast a model file that is itself the problem. Set the dtype in the file."
+        )
+    if region and dynamic:
+        raise SetupError(
+            "--dynamic does not go with --region or --start-from, whose patch is for fixed shapes."
         )
     return region
 

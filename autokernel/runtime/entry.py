@@ -60,6 +60,8 @@ def trace(
 
     @functools.wraps(forward)  # `generate()` reads the signature
     def traced(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # a module that calls itself, as the gate lets it
+            return forward(*args, **kwargs)
         with tokens_in_rows(args, kwargs) if axes else contextlib.nullcontext((args, kwargs)) as arguments:
             call = read_call(path, parameters, axes or {}, *arguments)
             note(call.signature)

@@ -1,6 +1,7 @@
 """A patched model's race with more rivals than `verify` has. Lives in a Worker."""
 
 import importlib
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -26,7 +27,10 @@ _SHARE_S = 2.0
 
 class Field(PatchedModel):
     def baseline_names(self) -> list[str]:
-        return [*super().baseline_names(), FROZEN, ONNX_RUNTIME]
+        is_one_call = not (
+            self._steps or self._check.other_shapes
+        )  # which is all that these two are set up for
+        return [*super().baseline_names(), *([FROZEN, ONNX_RUNTIME] if is_one_call else [])]
 
     def add_baseline(self, name: str) -> None:
         if name == ONNX_RUNTIME:
@@ -36,7 +40,10 @@ class Field(PatchedModel):
             super().add_baseline(name)
 
     def floor_ms(self) -> float:
-        return model_floor_ms(without_patch(self._model), self._check.draws[0], self._device)
+        draws = self._check.race_draws if self._check.other_shapes else self._check.draws[:1]
+        return statistics.mean(
+            model_floor_ms(without_patch(self._model), each, self._device) for each in draws
+        )
 
     @torch.no_grad()
     def peaks(self) -> dict[str, int]:

@@ -20,6 +20,7 @@ class Measured(Record):
     floor_ms: float
     native_share: float
     peak_bytes: dict[str, int]  # of one warm call, for the patched and the eager model
+    first_result_s: tuple[float, float] | None = None  # patched, and compiled; both with warm disk caches
 
     def median_ms(self, name: str) -> float | None:
         return statistics.median(self.race.samples_ms[name]) if name in self.race.samples_ms else None

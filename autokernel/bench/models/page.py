@@ -39,7 +39,7 @@ def markdown(models: Sequence[ModelFigures]) -> str:
     costs = _table(
         (
             *("Model", "Floor ms", "Of the floor's speed", "Time in kernels", "Peak MB of a call (eager)"),
-            *("MB held", "Minutes to optimize (search)"),
+            *("MB held", "Seconds to the first result (compiled)", "Minutes to optimize (search)"),
         ),
         (
             (
@@ -49,6 +49,7 @@ def markdown(models: Sequence[ModelFigures]) -> str:
                 f"{found.native_share:.0%}",
                 f"{found.peak_bytes[PATCHED] / 1e6:.1f} ({found.peak_bytes[EAGER] / 1e6:.1f})",
                 f"{sum(found.race.extra_bytes.values()) / 1e6:.0f}",
+                "{:.1f} ({:.1f})".format(*found.first_result_s) if found.first_result_s else "-",
                 f"{_number(model.optimize_minutes, 2)} ({model.search_minutes:.2g})",
             )
             for model, found in raced

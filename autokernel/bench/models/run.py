@@ -19,6 +19,7 @@ from autokernel.pipeline.setup import require_file
 from autokernel.sandbox.worker import Worker, WorkerError
 
 _FIELD = "autokernel.bench.models.field:Field"
+_FIRST_RESULT = "autokernel.bench.models.first_result:FirstResult"
 _LIMIT_S = 1200
 
 
@@ -62,31 +63,46 @@ def _figures(path: Path, minutes: float, session_path: Path, progress: Progress)
         hardware=hardware,
         search_minutes=status.spent.minutes,
         optimize_minutes=took if fresh else None,
-        measured=_race(path, files, progress) if files else None,
+        measured=_measure(path, files, progress) if files else None,
     )
 
 
-def _race(path: Path, files: Files, progress: Progress) -> Measured:
-    with (
-        tempfile.TemporaryDirectory(prefix="autokernel-patched-") as root,
-        Worker(_FIELD, contained=True, keeps_caches=True, projects=[path.parent]) as field,
-    ):
-        field.call("load", write_patched_copy(path, files, Path(root)), timeout_s=_LIMIT_S)
-        if fault := field.call("check", timeout_s=_LIMIT_S):
-            raise SetupError(f"The patched model failed its check: {fault}")
-        skipped = {}
-        for name in field.call("baseline_names", timeout_s=_LIMIT_S):
-            try:
-                with progress.step(f"Preparing {name}"):
-                    field.call("add_baseline", name, timeout_s=_LIMIT_S)
-            except WorkerError as error:
-                if not field.alive:
-                    raise
-                skipped[name] = str(error).strip().splitlines()[-1]
-        with progress.step(f"Racing {path.stem} against all of them"):
-            return Measured(
-                race=field.call("race", skipped, timeout_s=_LIMIT_S),
-                floor_ms=field.call("floor_ms", timeout_s=_LIMIT_S),
-                native_share=field.call("native_share", timeout_s=_LIMIT_S),
-                peak_bytes=field.call("peaks", timeout_s=_LIMIT_S),
-            )
+def _measure(path: Path, files: Files, progress: Progress) -> Measured:
+    with tempfile.TemporaryDirectory(prefix="autokernel-patched-") as root:
+        patched = write_patched_copy(path, files, Path(root))
+        with _worker(_FIELD, path) as field:
+            measured = _race(field, patched, progress)
+        if measured.race.generation:  # its baselines compile the network, not the model
+            return measured
+        waits = []
+        with progress.step("Timing the first results"):
+            for is_patched in (True, False):
+                with _worker(_FIRST_RESULT, path) as fresh:
+                    waits.append(fresh.call("seconds", patched, is_patched, timeout_s=_LIMIT_S))
+    return measured.model_copy(update={"first_result_s": tuple(waits)})
+
+
+def _worker(target: str, path: Path) -> Worker:
+    return Worker(target, contained=True, keeps_caches=True, projects=[path.parent])
+
+
+def _race(field: Worker, patched: Path, progress: Progress) -> Measured:
+    field.call("load", patched, timeout_s=_LIMIT_S)
+    if fault := field.call("check", timeout_s=_LIMIT_S):
+        raise SetupError(f"The patched model failed its check: {fault}")
+    skipped = {}
+    for name in field.call("baseline_names", timeout_s=_LIMIT_S):
+        try:
+            with progress.step(f"Preparing {name}"):
+                field.call("add_baseline", name, timeout_s=_LIMIT_S)
+        except WorkerError as error:
+            if not field.alive:
+                raise
+            skipped[name] = str(error).strip().splitlines()[-1]
+    with progress.step(f"Racing {patched.stem} against all of them"):
+        return Measured(
+            race=field.call("race", skipped, timeout_s=_LIMIT_S),
+            floor_ms=field.call("floor_ms", timeout_s=_LIMIT_S),
+            native_share=field.call("native_share", timeout_s=_LIMIT_S),
+            peak_bytes=field.call("peaks", timeout_s=_LIMIT_S),
+        )

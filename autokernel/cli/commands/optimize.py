@@ -123,7 +123,7 @@ def optimize(
         parallel=flags.choose_parallel(parallel, coder, candidates),
         screen=screen,
         playbooks=tuple(folder.resolve() for folder in playbooks or ()),
-        region=flags.parse_region(region, start_from, dtype),
+        region=flags.parse_region(region, start_from, dtype, dynamic),
         start_from=flags.read_kernel(start_from),
         search=flags.parse_search(search),
         memory=memory and plugin is None,  # the library knows only the built-in generator's choices

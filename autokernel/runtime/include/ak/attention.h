@@ -38,7 +38,7 @@ AK_INLINE void attention(const Step& step, Query query, const float* keys, const
     for (Index key = (plan.keys - 1) / W * W; MASKED && key >= 0; key -= W) {
       const int lanes = least(W, plan.keys - key);
       const Vec bias = lanes == W ? score(batch, row, key, W, Vec{}) : score(batch, row, key, lanes, Vec{});
-      if (any(first_lanes(lanes) & ~(bias <= -1e30f))) return key + lanes;
+      if (any_lane(first_lanes(lanes) & ~(bias <= -1e30f))) return key + lanes;
     }
     return Index{plan.keys};
   };
@@ -74,10 +74,10 @@ AK_INLINE void attention(const Step& step, Query query, const float* keys, const
     const float* value_panels = values + batch * all_value_panels * plan.keys * WIDTH;
     float peaks[Plan::block_rows];
     Vec totals[Plan::block_rows];
-    Index reaches[Plan::block_rows / ROWS] = {};
+    Index reaches[ceil_div(Plan::block_rows, ROWS)] = {};
     for (Index r = 0; r < bottom - top; ++r) {
       peaks[r] = -INF, totals[r] = Vec{};
-      if (Index& reach = reaches[r / ROWS]; reach < plan.keys) reach = most(reach, reach_of(batch, top + r));
+      if (const Index reach = reach_of(batch, top + r); reach > reaches[r / ROWS]) reaches[r / ROWS] = reach;
     }
 
     for (Index begin = 0; begin < plan.keys; begin += BLOCK_KEYS)

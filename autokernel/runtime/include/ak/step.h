@@ -29,7 +29,6 @@ struct Step {
 };
 
 constexpr Index least(Index a, Index b) { return a < b ? a : b; }
-constexpr Index most(Index a, Index b) { return a < b ? b : a; }
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
 enum Sharing {

@@ -102,8 +102,10 @@ __attribute__((noinline)) void tile(Left left, const float* panel, Index depth, 
 }
 
 // A plan's size is a constant, or else a plain member, which is set when the step runs.
+template <class Plan, class = void>
+constexpr bool ROWS_VARY = true;
 template <class Plan>
-constexpr bool ROWS_VARY = std::is_member_pointer_v<decltype(&Plan::rows)>;
+constexpr bool ROWS_VARY<Plan, std::void_t<std::integral_constant<Index, Plan::rows>>> = false;
 
 // work(height as a constant), for a whole tile or the one that ends the plan's rows.
 template <class Plan, int ROWS = Plan::tile_rows, class Work>

@@ -31,7 +31,7 @@ AK_INLINE Mask first_lanes(int lanes) {
   return position < lanes;
 }
 
-AK_INLINE bool any(Mask mask) {
+AK_INLINE bool any_lane(Mask mask) {
   int32_t found = 0;
   for (int lane = 0; lane < W; ++lane) found |= mask[lane];
   return found;
