@@ -3,7 +3,7 @@
 import contextlib
 import statistics
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,6 +18,7 @@ from autokernel.profiling import gpu_trace
 
 _SECONDS = 4
 _TRACED_CALLS = 3
+_MOST_REPEATS = 2  # of a graph on the same weights, as in the steps of a generation
 _SHORTEST_MS = 1e-6  # of a statement that launches nothing
 _NO_TRACE = (
     "PyTorch's profiler saw no GPU work, so launch times and the idle share are missing, and each "
@@ -87,8 +88,11 @@ class _Statements:
             )
 
         for graph in self._replays:
-            for call in range(graph.record.calls):
-                run_graph(graph, call)
+            repeats: Counter[tuple[int, ...]] = Counter()
+            for call, arguments in enumerate(graph.calls):
+                repeats[key := tuple(map(id, arguments))] += 1
+                if repeats[key] <= _MOST_REPEATS:
+                    run_graph(graph, call)
 
 
 def _on_device(times: Times, run_model: Contender, statements: _Statements) -> Times:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .executable import Binding, Executable
+from .link import build_side_by_side
 from .miss import Miss, MissWarning
 from .program import Program
 from .replay import Replayer
@@ -32,6 +33,7 @@ class GraphProgram:
         replay: bool = False,
         conditions: Sequence[str] = (),
     ) -> None:
+        build_side_by_side(program)
         self._executable = Executable(program, shares_prepared=True)
         self._arguments, self._conditions = arguments, conditions
         self._inputs, self._weights, self._written = (

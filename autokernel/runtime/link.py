@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import torch
@@ -44,6 +45,14 @@ def link(program: Program) -> Linked:
             if isinstance(step, Library) and not step.reads and isinstance(step.function, GpuStep):
                 steps[position] = Library(step.function, witnesses, step.writes)
     return linked
+
+
+def build_side_by_side(program: Program) -> None:
+    """Builds the candidates that it calls, which `link` would do one after another."""
+    called = (getattr(step.candidate, "program", None) for step in program.steps if isinstance(step, Call))
+    sources = {inner.source for inner in called if isinstance(inner, Program) and inner.source}
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(build, sources))
 
 
 @functools.cache
