@@ -126,7 +126,7 @@ def _capture_graph(key: str, recording: Recording, weight_names: Mapping[int, st
 
     # Some operators refuse another layout; such a graph keeps its own.
     with contextlib.suppress(RuntimeError, ValueError, UnfaithfulError):
-        if rearranged := channels_last(graph):
+        if rearranged := channels_last(graph, recording.for_gpu):
             return checked(rearranged)
     return checked(graph)
 

@@ -1,4 +1,4 @@
-"""Puts the activations of 2-D convolutions in channels-last order, which their kernels want."""
+"""Puts the activations of 2-D and 3-D convolutions in channels-last order, which their kernels want."""
 
 import copy
 
@@ -6,17 +6,21 @@ import torch
 from torch import fx
 
 from autokernel.capture.lowering import results
-from autokernel.capture.operators import base, evaluate, insert_call, op_name, value
+from autokernel.capture.operators import base, evaluate, insert_call, is_anchor, op_name, value
 from autokernel.capture.simplify import returned_memory, same_layout, simplify
 
 aten = torch.ops.aten
 
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
-def channels_last(original: fx.Graph) -> fx.Graph | None:
-    """A copy in the new layout. None if there is no such convolution, or if the change could be seen."""
+
+def channels_last(original: fx.Graph, for_gpu: bool) -> fx.Graph | None:
+    """A copy in the new layout. None if nothing would gain, or if the change could be seen."""
     returned = [result for result in results(original) if result is not None]
     if (
         not any(_is_image_convolution(node) for node in original.nodes)
+        # On a CPU, a lone convolution turns its result in registers, and what follows runs along the pixels.
+        or (not for_gpu and sum(map(is_anchor, original.nodes)) == 1)
         or any(op_name(node).startswith("as_strided") for node in original.nodes)
         or len(returned_memory(original)) < len(returned)
     ):
@@ -38,16 +42,15 @@ def channels_last(original: fx.Graph) -> fx.Graph | None:
 
 
 def _is_image_convolution(node: fx.Node) -> bool:
-    return op_name(node) == "convolution" and value(node).dim() == 4
+    return op_name(node) == "convolution" and value(node).dim() in _FORMATS
 
 
 def _propagate(node: fx.Node) -> None:
     if _is_image_convolution(node):
         for source in node.all_input_nodes:
-            if value(source).dim() == 4 and not value(source).is_contiguous(
-                memory_format=torch.channels_last
-            ):
-                _read_copy(node, source, torch.channels_last)
+            wanted = _FORMATS.get(value(source).dim())
+            if wanted and not value(source).is_contiguous(memory_format=wanted):
+                _read_copy(node, source, wanted)
     elif node.target in (aten.view.default, aten._unsafe_view.default) and not _can_view(node):
         _read_copy(node, node.all_input_nodes[0], torch.contiguous_format)
     evaluate(node)

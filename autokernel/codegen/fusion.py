@@ -45,15 +45,16 @@ _MAX_NODES = 300  # beyond this, inlining only slows the compiler
 
 def fuse(lowered: Lowered, recompute: Recompute) -> list[Kernel]:
     constants = constant_tensors(lowered.kernels, lowered.outputs)
+    epilogues = _after_contractions(lowered.kernels)
     kept: list[Kernel] = []
     for kernel in reversed(lowered.kernels):
         readers = [reader for reader in kept if kernel.target in reads(reader)]
         if kernel.target not in lowered.outputs:
             if not readers:
                 continue
-            if isinstance(kernel, Map) and _should_inline(
-                kernel, readers, recompute, kernel.target in constants
-            ):
+            # An epilogue stores its result in place of the product, so to repeat it saves no pass.
+            level = "nothing" if kernel.target in epilogues else recompute
+            if isinstance(kernel, Map) and _should_inline(kernel, readers, level, kernel.target in constants):
                 kept = [_inline(kernel, reader) if reader in readers else reader for reader in kept]
                 continue
         kept.insert(0, kernel)
@@ -67,6 +68,21 @@ def constant_tensors(kernels: Sequence[Kernel], outputs: Sequence[Tensor]) -> se
         if kernel.target not in outputs and all(t.role == "weight" or t in constants for t in reads(kernel)):
             constants.add(kernel.target)
     return constants
+
+
+def _after_contractions(kernels: Sequence[Kernel]) -> set[Tensor]:
+    """The results of contractions, and what follows from them element by element with no reduction's help."""
+    found: set[Tensor] = set()
+    reduced: set[Tensor] = set()
+    for kernel in kernels:
+        sources = reads(kernel)
+        if isinstance(kernel, Contraction):
+            found.add(kernel.target)
+        elif not reduced.isdisjoint(sources) or any(expr.op == "reduce" for expr in walk(kernel.body)):
+            reduced.add(kernel.target)
+        elif any(source in found and source.size == kernel.target.size for source in sources):
+            found.add(kernel.target)
+    return found
 
 
 def inliner(producer: Map) -> Rewriter:
@@ -176,7 +192,7 @@ def _fuse_epilogues(kernels: list[Kernel]) -> list[Kernel]:
 
 
 def _with_epilogue(producer: Contraction | Product | Attention, reader: Map) -> Kernel | None:
-    reader = _split_axes(reader, producer.target)
+    reader = split_axes(reader, producer.target)
     uses = [load for load in loads(reader.body) if load.attr is producer.target]
     if len(uses) != 1 or not reader.target.dtype.is_floating_point:
         return None
@@ -194,7 +210,7 @@ def _with_epilogue(producer: Contraction | Product | Attention, reader: Map) -> 
     return replace(producer, target=reader.target, address=rewrite(reader.address), body=rewrite(reader.body))
 
 
-def _split_axes(kernel: Map, tensor: Tensor) -> Map:
+def split_axes(kernel: Map, tensor: Tensor) -> Map:
     """Splits each axis that an address in `tensor` divides, so that the address becomes affine."""
     for atom in walk(*(load.args[0] for load in loads(kernel.body) if load.attr is tensor)):
         if (
@@ -205,7 +221,5 @@ def _split_axes(kernel: Map, tensor: Tensor) -> Map:
             parts = var(axis.attr // atom.attr), var(atom.attr)
             rewrite = substitution({axis: index.dot(parts, [atom.attr, 1])})
             axes = tuple(part for old in kernel.axes for part in (parts if old is axis else [old]))
-            return _split_axes(
-                Map(kernel.target, axes, rewrite(kernel.address), rewrite(kernel.body)), tensor
-            )
+            return split_axes(Map(kernel.target, axes, rewrite(kernel.address), rewrite(kernel.body)), tensor)
     return kernel

@@ -6,6 +6,7 @@ from typing import cast
 
 from autokernel.backends import targets
 from autokernel.codegen.candidate import render
+from autokernel.codegen.cpp.reductions import arrange_reductions
 from autokernel.codegen.fusion import Recompute, fuse
 from autokernel.codegen.gpu.schedule import tile_programs
 from autokernel.codegen.kernels import Contraction, Kernel, reads
@@ -13,6 +14,8 @@ from autokernel.codegen.lowering.trace import lower
 from autokernel.core.errors import UnsupportedError
 from autokernel.core.evaluation import Backend
 from autokernel.core.knob import Choices, Knob
+
+_CACHED_ELEMENTS = 2**22  # a pass over a larger tensor costs more than an exponential
 
 
 class Generator:
@@ -34,6 +37,8 @@ class Generator:
         self._lowered = lower(problem_path, for_gpu)
         if for_gpu:  # arithmetic is cheap beside a pass over memory
             levels = ("all", "cheap", "nothing")
+        elif any(kernel.target.size > _CACHED_ELEMENTS for kernel in self._lowered.kernels):
+            levels = ("all", "cheap", "nothing")
         elif any(isinstance(kernel, Contraction) for kernel in self._lowered.kernels):
             levels = ("nothing", "cheap", "all")  # what feeds a reduction is best stored by an epilogue
         else:
@@ -41,6 +46,8 @@ class Generator:
         distinct: dict[object, tuple[str, list[Kernel]]] = {}
         for level in levels:
             kernels = (tile_programs if for_gpu else fuse)(self._lowered, cast(Recompute, level))
+            if not for_gpu:
+                kernels = arrange_reductions(kernels, self._lowered.outputs)
             key = tuple(tuple(tensor.name for tensor in (k.target, *reads(k))) for k in kernels)
             distinct.setdefault(key, (level, kernels))
         self._fusions = dict(distinct.values())

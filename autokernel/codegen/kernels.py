@@ -86,6 +86,18 @@ class Softmax:
 
 
 @dataclass(frozen=True)
+class Phases:
+    """What makes a contraction a transposed convolution: a row sums only the segments that are `taken`.
+
+    Rows form lines of `width`, in which those that are `count` apart take the same segments.
+    """
+
+    width: int
+    count: int
+    taken: Expr
+
+
+@dataclass(frozen=True)
 class Contraction:
     """target[address] = body(result), where result is the sum over segment and depth of left * right.
 
@@ -104,6 +116,7 @@ class Contraction:
     address: Expr
     body: Expr
     softmax: Softmax | None = None
+    phases: Phases | None = None
 
     @property
     def nests(self) -> list[Nest]:

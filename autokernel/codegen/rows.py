@@ -8,10 +8,13 @@ from autokernel.codegen.expr import Expr, var, walk
 from autokernel.codegen.kernels import Map, loads
 from autokernel.codegen.rewrite import Lanes, substitution
 
+MAX_STRIDE = 4  # elements this far apart are loaded in vectors and shuffled
+_SHORT_WINDOW = 8
+
 
 def as_rows(kernel: Map) -> Map:
     """The same Map with the axes (row, column). A column of extent 1 leaves the lanes to its reductions."""
-    if not kernel.axes or kernel.body.kind == "int" or _reductions_want_the_lanes(kernel):
+    if not kernel.axes or kernel.body.kind == "int" or reductions_want_the_lanes(kernel):
         return merge_axes(kernel, len(kernel.axes))
     best = merge_axes(kernel, len(kernel.axes) - 1)
     for first_column_axis in reversed(range(len(kernel.axes) - 1)):
@@ -22,10 +25,10 @@ def as_rows(kernel: Map) -> Map:
     return best
 
 
-def runs_along(body: Expr, variable: Expr) -> bool:
+def runs_along(body: Expr, variable: Expr, widest: int = 1) -> bool:
     """Whether vectors along `variable` need no gather."""
     lanes = Lanes(variable)
-    return variable.attr > 1 and all(lanes.stride(load.args[0]) in (0, 1) for load in loads(body))
+    return variable.attr > 1 and all(lanes.stride(load.args[0]) in range(widest + 1) for load in loads(body))
 
 
 def has_row_reductions(kernel: Map) -> bool:
@@ -33,12 +36,12 @@ def has_row_reductions(kernel: Map) -> bool:
     return any(expr.op == "reduce" and kernel.axes[1] not in expr.free for expr in walk(kernel.body))
 
 
-def _reductions_want_the_lanes(kernel: Map) -> bool:
+def reductions_want_the_lanes(kernel: Map) -> bool:
     column = kernel.axes[-1]
     return any(
         expr.op == "reduce"
         and column in expr.free
-        and not runs_along(expr, column)
+        and not runs_along(expr, column, MAX_STRIDE if expr.args[0].attr < _SHORT_WINDOW else 1)
         and runs_along(*expr.args[::-1])
         for expr in walk(kernel.body)
     )

@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from autokernel.codegen.candidate import Printed, PrintedStep, buffer_text
+from autokernel.codegen.cpp.groups import print_groups
+from autokernel.codegen.cpp.lines import LinePlan, as_lines, line_knobs, line_plan, print_lines
+from autokernel.codegen.cpp.reductions import GroupedMap
 from autokernel.codegen.cpp.schedule import (
     VECTOR_WIDTHS,
     Plan,
@@ -27,7 +30,7 @@ _ROW_PIECE = 2048  # a long row is shared among threads in pieces of this many e
 
 
 def knobs(kernels: Sequence[Kernel]) -> list[Knob]:
-    found = [knob for prefix, kernel in _contractions(kernels) for knob in contraction_knobs(kernel, prefix)]
+    found = [knob for prefix, kernel in _contractions(kernels) for knob in _knobs_of(kernel, prefix)]
     if any(isinstance(kernel, Map) for kernel in kernels):
         found += [
             Knob(name="map.sharing", values=("even", "serial", "dynamic"), concern="threading"),
@@ -40,7 +43,7 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
     plans: dict[Tensor, Plan] = {}
     for prefix, contraction in _contractions(kernels):
         plans |= dict.fromkeys(
-            [contraction.target, *contraction.packed], plan_for(contraction, prefix, choices)
+            [contraction.target, *contraction.packed], _plan_of(contraction, prefix, choices)
         )
     steps, buffers = [], {}
     functions: list[str] = []
@@ -54,7 +57,9 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
         for slot, (tensor, pointer) in enumerate(emitter.pointers.items()):
             element = f"{'' if tensor in writes else 'const '}{_ELEMENT_TYPES[tensor.dtype]}"
             emitter.emit(f"{element}* const {pointer} = step.buffer<{element}>({slot});")
-        if isinstance(kernel, Map):
+        if isinstance(kernel, GroupedMap):
+            kind = print_groups(emitter, kernel, choices)
+        elif isinstance(kernel, Map):
             kind = _print_map(emitter, as_rows(kernel), choices)
         elif isinstance(kernel, Pack):
             vectors = plans[kernel.target].tile_vectors
@@ -62,6 +67,8 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
             batches, depth, columns = kernel.target.shape
             floats = batches * depth * padded_columns(columns, vectors)
             buffers[kernel.target.name] = buffer_text(Tensor(kernel.target.name, (floats,), (1,)))
+        elif isinstance(plan := plans[kernel.target], LinePlan):
+            kind = print_lines(emitter, plan, writes[1], functions, f"Plan{position}")
         else:
             assert isinstance(kernel, Contraction)
             kind = _print_contraction(emitter, kernel, plans[kernel.target], writes[1], functions, position)
@@ -76,6 +83,18 @@ def _contractions(kernels: Sequence[Kernel]) -> list[tuple[str, Contraction]]:
     """Each with the prefix of its knobs, which stays the same however fusion orders the kernels."""
     found = sorted((k for k in kernels if isinstance(k, Contraction)), key=lambda kernel: kernel.row.serial)
     return [(f"{'attention' if k.softmax else 'matmul'}{position}.", k) for position, k in enumerate(found)]
+
+
+def _knobs_of(kernel: Contraction, prefix: str) -> list[Knob]:
+    lines = as_lines(kernel)
+    return line_knobs(lines, prefix) if lines else contraction_knobs(kernel, prefix)
+
+
+def _plan_of(kernel: Contraction, prefix: str, choices: Choices) -> Plan:
+    # The knobs are those of the default fusion, in which this product may have had the other form.
+    choices = {knob.name: knob.values[0] for knob in _knobs_of(kernel, prefix)} | choices
+    lines = as_lines(kernel)
+    return line_plan(lines, prefix, choices) if lines else plan_for(kernel, prefix, choices)
 
 
 def _scratch_floats(kernel: Contraction, plan: Plan) -> int:

@@ -16,7 +16,7 @@ _FEW_ROWS = 32
 _PASS_FLOATS = 64 * 1024  # of left rows per pass, so that they stay in a small L2 cache
 
 
-def _vector_unit() -> tuple[int, int]:
+def vector_unit() -> tuple[int, int]:
     """Lanes and registers."""
     capability = torch.backends.cpu.get_cpu_capability()
     return {"AVX512": (16, 32), "AVX2": (8, 16)}.get(capability, (4, 32))
@@ -102,7 +102,7 @@ def _even_block(extent: int, limit: int, unit: int) -> int:
 
 def _tiles(kernel: Contraction) -> list[tuple[int, int]]:
     """Register tiles that fit, ordered by the cycles that their FMAs and loads take on this shape."""
-    lanes, registers = _vector_unit()
+    lanes, registers = vector_unit()
     rows = kernel.row.attr
     widths = [kernel.column.attr, *([kernel.softmax.key.attr] if kernel.softmax else [])]
 

@@ -10,9 +10,10 @@ from autokernel.codegen.emitter import INFIX, Emitter, indented
 from autokernel.codegen.expr import Expr
 from autokernel.codegen.kernels import Tensor
 from autokernel.codegen.rewrite import Lanes
-from autokernel.codegen.rows import runs_along
+from autokernel.codegen.rows import MAX_STRIDE, runs_along
 
 _VECTOR_FUNCTIONS = frozenset({"abs", "sqrt", "exp", "log", "tanh", "erf", "maximum", "minimum"})
+_VECTOR_FUNCTIONS |= {"log1p", "expm1"}
 _TYPES = {"float": ("float", "Vec"), "bool": ("bool", "Mask"), "int": ("Index", "Index")}
 
 
@@ -85,6 +86,12 @@ class CppEmitter(Emitter[Loop]):
                 return expr.attr if is_vector else f"{expr.attr}[{self.context.lane}]"
             case "load":
                 pointer, address = self.pointers[expr.attr], self.value(expr.args[0])
+                if (
+                    is_vector
+                    and self.context.lanes
+                    and (stride := self.context.lanes.stride(expr.args[0])) != 1
+                ):
+                    return f"load_every<{stride}>({pointer} + {address}, {self.context.count})"
                 return (
                     f"load({pointer} + {address}, {self.context.count})"
                     if is_vector
@@ -131,7 +138,8 @@ class CppEmitter(Emitter[Loop]):
     def _needs_single_lanes(self, expr: Expr) -> bool:
         assert self.context.lanes is not None
         if expr.op == "load":
-            return self.context.lanes.stride(expr.args[0]) != 1
+            widest = MAX_STRIDE if expr.kind == "float" else 1
+            return not 1 <= (self.context.lanes.stride(expr.args[0]) or 0) <= widest
         if expr.op == "branch":
             return self._varies(expr.args[0])
         return expr.op not in ("hole", "reduce") and any(arg.kind == "int" for arg in expr.args)
@@ -157,7 +165,7 @@ class CppEmitter(Emitter[Loop]):
     def _reduce(self, expr: Expr) -> str:
         variable, body = expr.args
         name, combine = self.fresh("k"), expr.attr.capitalize()
-        if not self.is_vector(expr) and runs_along(body, variable) and variable.attr >= 4:
+        if not self.is_vector(expr) and runs_along(body, variable, MAX_STRIDE) and variable.attr >= 4:
             loop = Loop(Lanes(variable), count=self.fresh("n"))
             head = f"[&](Index {name}, int {loop.count})"
             term = self.function(head, {variable: name}, loop, lambda: f"return {self.vector(body)};")

@@ -12,6 +12,7 @@ from autokernel.codegen.lowering.builder import Builder, Definition, Operand, Po
 _RANK: list[Kind] = ["bool", "int", "float"]
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 _MAX_EXPANDED_POWER = 8
+_MISH_IS_LINEAR = 20
 
 
 def apply(op: str, *args: Expr | float) -> Expr:
@@ -76,6 +77,16 @@ _elementwise("clamp_max", _primitive("minimum"))
 _elementwise("reciprocal", lambda x: apply("div", 1, x))
 _elementwise("rsqrt", lambda x: apply("div", 1, apply("sqrt", x)))
 _elementwise("sigmoid", lambda x: apply("div", 1, apply("add", 1, apply("exp", apply("neg", x)))))
+
+
+def _mish(x: Expr) -> Expr:
+    """tanh(log(1 + e)) is n / (n + 2) for n = e * (e + 2), which spares the logarithm and the tanh."""
+    e = apply("exp", apply("minimum", x, _MISH_IS_LINEAR))
+    n = apply("mul", e, apply("add", e, 2))
+    return apply("mul", x, apply("div", n, apply("add", n, 2)))
+
+
+_elementwise("mish", _mish, only="float")
 
 
 def _scaled_sum(op: str) -> None:

@@ -1,19 +1,19 @@
-"""Reductions over axes and over windows."""
+"""Reductions over axes."""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from autokernel.codegen import index
-from autokernel.codegen.expr import Expr, cast, make, var
+from autokernel.codegen.expr import Expr, cast, const, make, var
 from autokernel.codegen.lowering.builder import (
     Builder,
     Definition,
     Operand,
     Point,
-    padded,
     per_axis,
     require,
     rule,
@@ -91,8 +91,52 @@ def _over_axes(combine: str, *names: str, averaged: bool = False) -> None:
 
 _over_axes("sum", "sum")
 _over_axes("sum", "mean", averaged=True)
-_over_axes("max", "amax", "max")
-_over_axes("min", "amin", "min")
+_over_axes("max", "amax")
+_over_axes("min", "amin")
+
+
+@rule("prod")
+def _product(
+    builder: Builder, result: torch.Tensor, source: Operand, axis: Axes = None, *_args: Any, **_options: Any
+) -> Definition:
+    require(result.is_floating_point() and not builder.for_gpu, "prod of integers or on a GPU")
+    over = _Reduction(source, axis)
+    return lambda point: over("prod", point)
+
+
+def _extreme(combine: str) -> None:
+    @rule(combine)
+    def with_position(
+        builder: Builder, _: torch.Tensor, source: Operand, axis: Axes = None, keepdim: bool = False
+    ) -> tuple[Definition, Definition]:
+        require(not isinstance(axis, Operand), f"this form of {combine}")
+        require(source.kind != "int", f"{combine} of integers")
+        over = _Reduction(source, axis)
+        extreme = builder.map(lambda point: over(combine, point), over.kept_shape)
+
+        def first_position(point: Point) -> Expr:
+            require(over.count <= _EXACT_COUNT, f"positions among more than {_EXACT_COUNT:,} elements")
+            full, sizes = over.keepdim(point), [source.shape[each] for each in over.axes]
+            best, position = extreme(full), var(over.count)
+            for each, digit in zip(over.axes, index.unflatten(position, sizes), strict=True):
+                full[each] = digit
+            value = cast(source(full), "float")
+            found = apply("or", make("eq", "bool", value, best), make("ne", "bool", value, value))
+            place = make("where", "float", found, positions([position]), const(math.inf, "float"))
+            return reduce("min", [position], place)
+
+        positions = builder.map(lambda point: point[0], [over.count])
+        return (lambda point: extreme(over.keepdim(point))), first_position
+
+    @rule(f"arg{combine}")
+    def position_only(
+        builder: Builder, result: torch.Tensor, source: Operand, axis: Axes = None, keepdim: bool = False
+    ) -> Any:
+        return with_position(builder, result, source, axis)[1]  # type: ignore[index]
+
+
+_extreme("max")
+_extreme("min")
 
 
 @rule("any")
@@ -140,6 +184,40 @@ def _variance(
     return _variance_and_mean(builder, result, source, axes, **options)[0]  # type: ignore[index]
 
 
+@rule("native_group_norm")
+def _group_norm(
+    builder: Builder,
+    result: torch.Tensor,
+    source: Operand,
+    weight: Operand | None,
+    bias: Operand | None,
+    images: int,
+    channels: int,
+    _pixels: int,
+    groups: int,
+    epsilon: float,
+) -> tuple[Definition, ...]:
+    members, (image_stride, channel_stride, *pixel_strides) = channels // groups, source.strides
+    grouped = replace(
+        source,
+        shape=(images, groups, members, *source.shape[2:]),
+        strides=(image_stride, members * channel_stride, channel_stride, *pixel_strides),
+    )
+    inside = range(2, len(grouped.shape))
+    variance, mean = _variance_and_mean(builder, result, grouped, inside, correction=0)  # type: ignore[misc]
+    scale = builder.map(
+        lambda point: apply("div", 1, apply("sqrt", apply("add", variance(point), epsilon))), (images, groups)
+    )
+
+    def define(point: Point) -> Expr:
+        group, channel = [point[0], index.floordiv(point[1], members)], point[1:2]
+        factor = apply("mul", scale(group), weight(channel)) if weight else scale(group)
+        scaled = apply("mul", apply("sub", source(point), mean(group)), factor)
+        return apply("add", scaled, bias(channel)) if bias else scaled
+
+    return define, mean, scale
+
+
 def window_point(
     point: Point, offsets: Point, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
 ) -> list[Expr]:
@@ -156,44 +234,3 @@ def window_point(
             strict=True,
         )
     ]
-
-
-def _pool(combine: str, fill: float, source: Operand, size: Sequence[int], *geometry: Any) -> Definition:
-    def define(point: Point) -> Expr:
-        offsets = [var(extent) for extent in per_axis(size, 2)]
-        place = [*point[:-2], *window_point(point[-2:], offsets, *geometry)]
-        return reduce(combine, offsets, padded(source, place, fill))
-
-    require(source.kind == "float", "pooling of integers")
-    return define
-
-
-@rule("max_pool2d_with_indices")
-def _max_pool(
-    _: Builder,
-    result: torch.Tensor,
-    source: Operand,
-    size: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    dilation: Sequence[int] = (1,),
-    ceil_mode: bool = False,
-) -> Definition:
-    return _pool("max", -math.inf, source, size, stride or size, padding, dilation)
-
-
-@rule("avg_pool2d")
-def _average_pool(
-    _: Builder,
-    result: torch.Tensor,
-    source: Operand,
-    size: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor: int | None = None,
-) -> Definition:
-    require(not ceil_mode and (count_include_pad or not any(padding)), "average pooling over partial windows")
-    total = _pool("sum", 0.0, source, size, stride or size, padding, (1,))
-    return lambda point: apply("div", total(point), divisor or math.prod(per_axis(size, 2)))

@@ -20,7 +20,9 @@ from autokernel.codegen.lowering import (  # noqa: F401 (their rules)
     convolutions,
     movement,
     pointwise,
+    pooling,
     reductions,
+    transposed,
 )
 from autokernel.codegen.lowering.builder import RULES, Builder, Operand, require
 from autokernel.core.errors import UnsupportedError

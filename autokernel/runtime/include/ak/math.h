@@ -81,6 +81,16 @@ AK_INLINE Vec log(Vec x) {
   return x > 0.f ? (x == INF ? x : finite) : (x == 0.f ? splat(-INF) : splat(NOT_A_NUMBER));
 }
 
+AK_INLINE Vec log1p(Vec x) {
+  const Vec sum = 1.f + x;  // the quotient makes up for its rounding
+  return ((sum == 1.f) | (x == INF)) ? x : log(sum) * (x / (sum - 1.f));
+}
+
+AK_INLINE Vec expm1(Vec x) {
+  const Vec series = polynomial(x, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040, 1.f / 40320);
+  return abs(x) < 0.5f ? x * (1.f + x * series) : exp(x) - 1.f;
+}
+
 AK_INLINE Vec tanh(Vec x) {
   const Vec a = abs(x), s = x * x;
   const Vec near_zero =
@@ -101,6 +111,8 @@ AK_INLINE float abs(float x) { return __builtin_fabsf(x); }
 AK_INLINE float sqrt(float x) { return __builtin_sqrtf(x); }
 AK_INLINE float exp(float x) { return exp(splat(x))[0]; }
 AK_INLINE float log(float x) { return log(splat(x))[0]; }
+AK_INLINE float log1p(float x) { return log1p(splat(x))[0]; }
+AK_INLINE float expm1(float x) { return expm1(splat(x))[0]; }
 AK_INLINE float tanh(float x) { return tanh(splat(x))[0]; }
 AK_INLINE float erf(float x) { return erf(splat(x))[0]; }
 

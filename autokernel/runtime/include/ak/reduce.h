@@ -10,6 +10,12 @@ struct Sum {
   static AK_INLINE T combine(T a, T b) { return a + b; }
 };
 
+struct Prod {
+  static constexpr float identity = 1.f;
+  template <class T>
+  static AK_INLINE T combine(T a, T b) { return a * b; }
+};
+
 struct Max {
   static constexpr float identity = -INF;
   template <class T>

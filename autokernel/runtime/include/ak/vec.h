@@ -14,6 +14,11 @@ constexpr int W = 8;
 constexpr int W = 4;
 #endif
 
+// A sanitizer does not see masked accesses.
+#if defined(__AVX__) && !defined(AK_LANES) && !defined(__SANITIZE_ADDRESS__)
+#define AK_MASKED
+#endif
+
 typedef float Vec __attribute__((vector_size(W * 4)));
 typedef int32_t Mask __attribute__((vector_size(W * 4)));  // a true lane has all bits set
 typedef uint8_t Bytes __attribute__((vector_size(W)));
@@ -40,7 +45,14 @@ AK_INLINE V load_lanes(const T* source, int lanes) {
   return v;
 }
 
-AK_INLINE Vec load(const float* source, int lanes = W) { return load_lanes<Vec>(source, lanes); }
+AK_INLINE Vec load(const float* source, int lanes = W) {
+#if defined(AK_MASKED) && defined(__AVX512F__)
+  if (lanes > 0 && lanes < W) return __builtin_ia32_loadups512_mask(source, Vec{}, (1u << lanes) - 1);
+#elif defined(AK_MASKED)
+  if (lanes < W) return __builtin_ia32_maskloadps256((const Vec*)source, first_lanes(lanes));
+#endif
+  return load_lanes<Vec>(source, lanes);
+}
 
 AK_INLINE Mask load(const bool* source, int lanes = W) {
   return __builtin_convertvector(load_lanes<Bytes>(source, lanes), Mask) != 0;
@@ -54,7 +66,11 @@ AK_INLINE void scatter(T* target, Index stride, V v, int lanes) {
 
 AK_INLINE void store(float* target, Vec v, int lanes = W) {
   if (lanes == W) __builtin_memcpy(target, &v, sizeof v);
+#if defined(AK_MASKED) && defined(__AVX512F__)
+  else __builtin_ia32_storeups512_mask(target, v, lanes > 0 ? (1u << lanes) - 1 : 0);
+#else
   else scatter(target, 1, v, lanes);
+#endif
 }
 
 AK_INLINE void store(bool* target, Mask v, int lanes = W) { scatter(target, 1, v, lanes); }
