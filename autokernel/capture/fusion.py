@@ -73,7 +73,7 @@ def _add_epilogue(partition: Partition, anchor: Node) -> None:
 def _continues(chain: list[Node], node: Node) -> bool:
     anchor = chain[0]
     # After a projection, a change of layout is cheaper as a strided read in whatever comes next.
-    if ops.op_name(node) == "clone" and not (ops.is_attention(anchor) or ops.is_batched_matmul(anchor)):
+    if ops.op_name(node) == "clone" and ops.op_name(anchor) in ("mm", "addmm"):
         return False
     touched = [*products(node), *(source for source in node.all_input_nodes if producer(source) in chain)]
     size = ops.value(anchor).numel()

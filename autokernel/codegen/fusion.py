@@ -46,6 +46,7 @@ _MAX_NODES = 300  # beyond this, inlining only slows the compiler
 def fuse(lowered: Lowered, recompute: Recompute) -> list[Kernel]:
     constants = constant_tensors(lowered.kernels, lowered.outputs)
     epilogues = _after_contractions(lowered.kernels)
+    products = {kernel.target for kernel in lowered.kernels if isinstance(kernel, Contraction)}
     kept: list[Kernel] = []
     for kernel in reversed(lowered.kernels):
         readers = [reader for reader in kept if kernel.target in reads(reader)]
@@ -54,7 +55,11 @@ def fuse(lowered: Lowered, recompute: Recompute) -> list[Kernel]:
                 continue
             # An epilogue stores its result in place of the product, so to repeat it saves no pass.
             level = "nothing" if kernel.target in epilogues else recompute
-            if isinstance(kernel, Map) and _should_inline(kernel, readers, level, kernel.target in constants):
+            if (
+                isinstance(kernel, Map)
+                and not _turns_for_a_reduction(kernel, readers, products)
+                and _should_inline(kernel, readers, level, kernel.target in constants)
+            ):
                 kept = [_inline(kernel, reader) if reader in readers else reader for reader in kept]
                 continue
         kept.insert(0, kernel)
@@ -130,6 +135,17 @@ def _should_inline(producer: Map, readers: list[Kernel], recompute: Recompute, i
         return True  # a bool mask is read as it is, not as the floats that PyTorch makes of it
     allowed = {"nothing": False, "cheap": ops <= _CHEAP_OPS, "all": "reduce" not in ops}[recompute]
     return allowed and repeats <= _MAX_REPEATS
+
+
+def _turns_for_a_reduction(kernel: Map, readers: list[Kernel], products: set[Tensor]) -> bool:
+    """Whether it transposes a product for a reduction. An epilogue does that in registers, with no gather."""
+    sources = [load for load in loads(kernel.body) if load.attr in products]
+    return (
+        len(sources) == 1
+        and sources[0].attr.size == kernel.target.size > 1
+        and index.stride_along(sources[0].args[0], kernel.axes[-1]) != 1
+        and any(expr.op == "reduce" for reader in readers for expr in walk(reader.body))
+    )
 
 
 def _copies_in_order(kernel: Map) -> bool:

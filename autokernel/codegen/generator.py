@@ -9,7 +9,7 @@ from autokernel.codegen.candidate import render
 from autokernel.codegen.cpp.reductions import arrange_reductions
 from autokernel.codegen.fusion import Recompute, fuse
 from autokernel.codegen.gpu.schedule import tile_programs
-from autokernel.codegen.kernels import Contraction, Kernel, reads
+from autokernel.codegen.kernels import Contraction, Kernel, Map, reads
 from autokernel.codegen.lowering.trace import lower
 from autokernel.core.errors import UnsupportedError
 from autokernel.core.evaluation import Backend
@@ -35,9 +35,11 @@ class Generator:
         self._printer = importlib.import_module(f"autokernel.codegen.{backend}.printer")
         self._target = (targets.find(target or "sm_90"),) if for_gpu else ()
         self._lowered = lower(problem_path, for_gpu)
-        if for_gpu:  # arithmetic is cheap beside a pass over memory
-            levels = ("all", "cheap", "nothing")
-        elif any(kernel.target.size > _CACHED_ELEMENTS for kernel in self._lowered.kernels):
+        outgrows_cache = any(
+            kernel.target.size > _CACHED_ELEMENTS and isinstance(kernel, Map)
+            for kernel in self._lowered.kernels
+        )
+        if for_gpu or outgrows_cache:  # arithmetic is cheap beside a pass over memory
             levels = ("all", "cheap", "nothing")
         elif any(isinstance(kernel, Contraction) for kernel in self._lowered.kernels):
             levels = ("nothing", "cheap", "all")  # what feeds a reduction is best stored by an epilogue
