@@ -3,6 +3,7 @@
 import random
 import shutil
 import subprocess
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,10 +18,13 @@ from autokernel.core.settings import Settings
 from autokernel.harness.race import EAGER, PATCHED
 from autokernel.harness.timing import paired_speedup
 from autokernel.pipeline.session import Session, read_session
-from autokernel.sandbox.worker import WorkerError
+from autokernel.sandbox.worker import Worker, WorkerError, environment_without_secrets
 
 THRESHOLDS = (1.0, 1.2, 1.5, 2.0)
-Ending = Literal["raced", "left to PyTorch", "no correct kernel", "failed the model check", "did not run"]
+_SIZING_S = 120
+Ending = Literal[
+    "raced", "left to PyTorch", "no correct kernel", "failed the model check", "did not run", "too large"
+]
 Interval = tuple[float, float]
 
 
@@ -30,6 +34,7 @@ class ProblemResult(Record):
     detail: str
     over_eager: Interval | None = None
     over_compile: Interval | None = None  # the fastest torch.compile setting
+    seconds: float = 0.0
 
 
 class Level(Record):
@@ -53,6 +58,7 @@ class Plan(Record):
     seed: int
     budget: Budget
     device: str
+    largest_mb: float | None = None  # a problem with a larger tensor is not run, and counts as a loss
 
 
 def bench_kernelbench(checkout: Path, plan: Plan, folder: Path, progress: Progress) -> KernelBenchReport:
@@ -101,13 +107,29 @@ def _results(files: Sequence[Path], plan: Plan, folder: Path, progress: Progress
     for position, file in enumerate(files, start=1):
         key = digest(file.read_bytes() + plan.model_dump_json(include={"budget", "device"}).encode())
         kept = folder / f"{file.stem}-{key[:8]}.json"
+        if not kept.is_file() and plan.largest_mb and (size_mb := _largest_mb(file)) > plan.largest_mb:
+            detail = f"Not run, since it has a tensor of {size_mb:,.0f} MB."
+            progress.note(f"[{position}/{len(files)}] {file.stem}: {detail}")
+            yield ProblemResult(name=file.stem, ending="too large", detail=detail)
+            continue
         if not kept.is_file():
+            start = time.monotonic()
             result = _solve(file, plan, kept.with_suffix(".session"))
+            result = result.model_copy(update={"seconds": time.monotonic() - start})
             kept.write_text(result.model_dump_json(), encoding="utf-8")
             shutil.rmtree(kept.with_suffix(".session"), ignore_errors=True)  # its tensors are large
         result = ProblemResult.model_validate_json(kept.read_bytes())
-        progress.note(f"[{position}/{len(files)}] {result.name}: {result.detail}")
+        progress.note(f"[{position}/{len(files)}] {result.name}, {result.seconds:.0f} s: {result.detail}")
         yield result
+
+
+def _largest_mb(file: Path) -> float:
+    """Zero if that is unknown, so that the problem runs and tells what is wrong with it."""
+    try:
+        with Worker("autokernel.bench.footprint:Footprint", env=environment_without_secrets()) as worker:
+            return worker.call("largest_bytes", file, timeout_s=_SIZING_S) / 1e6
+    except (SetupError, WorkerError):
+        return 0.0
 
 
 def _solve(file: Path, plan: Plan, path: Path) -> ProblemResult:

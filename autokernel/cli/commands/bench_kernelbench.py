@@ -8,6 +8,8 @@ import typer
 from autokernel.cli.arguments import Json
 from autokernel.cli.exits import guarded
 
+_CANDIDATES = 3  # not minutes: the checks of one large kernel can take them all, and leave the rest unwritten
+
 
 @guarded()
 def kernelbench(
@@ -17,7 +19,19 @@ def kernelbench(
     ] = None,
     sample: Annotated[int | None, typer.Option(min=1, metavar="N", help="Problems of each level.")] = None,
     seed: Annotated[int, typer.Option(metavar="S", help="Chooses the sample.")] = 0,
-    minutes: Annotated[float, typer.Option(min=0.01, metavar="M", help="Of search for each problem.")] = 1,
+    candidates: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help=f"For each problem. Default: {_CANDIDATES}, or no limit with --minutes."
+        ),
+    ] = None,
+    minutes: Annotated[
+        float | None, typer.Option(min=0.01, metavar="M", help="Of search for each problem.")
+    ] = None,
+    largest_mb: Annotated[
+        float | None,
+        typer.Option(min=0.001, metavar="MB", help="A problem with a larger tensor counts as a loss, unrun."),
+    ] = None,
     device: Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda or cuda:N.")] = "auto",
     folder: Annotated[
         Path, typer.Option(metavar="DIR", help="Keeps finished work, so that a stopped run goes on.")
@@ -31,8 +45,15 @@ def kernelbench(
     from autokernel.cli.views.printing import print_json, print_table
     from autokernel.core.events import Budget
 
-    budget = Budget(minutes=minutes)
-    plan = Plan(levels=tuple(level or (1, 2)), sample=sample, seed=seed, budget=budget, device=device)
+    budget = Budget(minutes=minutes, candidates=candidates or (None if minutes else _CANDIDATES))
+    plan = Plan(
+        levels=tuple(level or (1, 2)),
+        sample=sample,
+        seed=seed,
+        budget=budget,
+        device=device,
+        largest_mb=largest_mb,
+    )
     report = bench_kernelbench(checkout, plan, folder, ConsoleProgress())
     if as_json:
         return print_json(**report.model_dump(mode="json"))
