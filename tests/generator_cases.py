@@ -57,6 +57,14 @@ MAPS = {
         "randn(2, 10, 7, 9).contiguous(memory_format=torch.channels_last)",
     ),
     "group_norm": ("return self.n(x).relu_()", "randn(2, 6, 5, 5)", "self.n = nn.GroupNorm(3, 6)"),
+    "partial_pools": (
+        "return F.avg_pool3d(x, 3, 2, 1, True, False), F.adaptive_avg_pool2d(x[0], (3, 7)), F.max_pool1d(x[0, 0], 3, 2, 1)",
+        "randn(1, 2, 4, 5, 40)",
+    ),
+    "positions_and_scans": (
+        "return x.floor().argmax(1), *x.min(0), x[:3, :7].argmin(), x.cumsum(1)",
+        "randn(5, 300)",
+    ),
 }
 
 GATHERS = {
@@ -117,6 +125,25 @@ CONTRACTIONS = {
         "return self.b(self.a(x))",
         "randn(2, 8, 31)",
         "self.a = nn.Conv1d(8, 12, 3, dilation=2, groups=2); self.b = nn.Conv1d(12, 12, 5, padding=2, groups=12)",
+    ),
+}
+
+# Operators and schedules that only C++ has.
+CPP_CASES = {
+    "transposed": (
+        "return F.mish(self.a(x)), self.b(y)",
+        "randn(2, 6, 3, 2, 9), randn(2, 3, 4, 19).contiguous(memory_format=torch.channels_last)",
+        "self.a = nn.ConvTranspose3d(6, 10, (2, 3, 4), (1, 3, 2), 1, (0, 2, 1), 2, dilation=(2, 2, 1)); self.b = nn.ConvTranspose2d(3, 20, 3, padding=(0, 1))",
+    ),
+    "long_lines": ("return self.a(x).amax(1)", "randn(2, 3, 601)", "self.a = nn.ConvTranspose1d(3, 5, 3, 2)"),
+    "grouped_reductions": (
+        "h = self.c(x); return self.n(h), h.softmax(1), F.max_pool2d(h.tanh(), 2).mean((1, 2, 3))",
+        "randn(4, 3, 11, 21)",
+        "self.c, self.n = nn.Conv2d(3, 12, 3), nn.GroupNorm(4, 12)",
+    ),
+    "reductions_in_pieces": (
+        "return x / x.norm(), x.mean(0), x[:9].prod(0), x[:40].cumprod(0)",
+        "randn(70001, 3)",
     ),
 }
 

@@ -1,9 +1,10 @@
 import copy
 import random
+import re
 
 import pytest
 import torch
-from generator_cases import CASES, write_problem
+from generator_cases import CASES, CPP_CASES, write_problem
 
 from autokernel.capture.model_file import ModelFile, import_file
 from autokernel.codegen.generator import Generator
@@ -31,9 +32,9 @@ def assert_computes_the_problem(path, source):
         torch.testing.assert_close(candidate(*inputs), expected, check_dtype=False, rtol=2e-5, atol=2e-5)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES | CPP_CASES)
 def test_default_and_random_schedules_are_right(name, tmp_path):
-    path = write_problem(tmp_path, *CASES[name])
+    path = write_problem(tmp_path, *(CASES | CPP_CASES)[name])
     generator = Generator(path, "cpp")
     draw = random.Random(name)
     for choices in ({}, {knob.name: draw.choice(knob.values[1:]) for knob in generator.knobs}):
@@ -56,6 +57,13 @@ def test_chains_fuse_and_weights_are_prepared(name, steps, tmp_path):
     assert len(load_candidate(tmp_path, source).program.steps) == steps
 
 
+@pytest.mark.parametrize("name", ["transposed", "grouped_reductions"])
+def test_what_follows_a_convolution_gathers_nothing(name, tmp_path):
+    source = Generator(write_problem(tmp_path, *CPP_CASES[name]), "cpp").source({})
+    after_staging = [step for step in source.split("AK_STEP(")[1:] if step.startswith(("convolve", "reduce"))]
+    assert after_staging and not re.search(r"per_lane|scatter", "".join(after_staging))
+
+
 def test_an_index_out_of_range_raises_as_in_pytorch(tmp_path):
     candidate = load_candidate(
         tmp_path, Generator(write_problem(tmp_path, *CASES["embedding"]), "cpp").source({})
@@ -65,7 +73,7 @@ def test_an_index_out_of_range_raises_as_in_pytorch(tmp_path):
             candidate(torch.full((2, 9), bad))
 
 
-@pytest.mark.parametrize("function", ["exp", "log", "tanh", "erf", "sigmoid"])
+@pytest.mark.parametrize("function", ["exp", "log", "tanh", "erf", "sigmoid", "log1p", "expm1"])
 def test_elementary_functions_are_good_to_a_few_ulp(function, tmp_path):
     magnitudes = torch.cat([torch.logspace(-44, 38, 20_000), torch.linspace(0, 90, 200_000)])
     x = torch.cat([magnitudes, -magnitudes, torch.tensor([torch.inf, -torch.inf, torch.nan])])
@@ -82,7 +90,7 @@ def test_elementary_functions_are_good_to_a_few_ulp(function, tmp_path):
         ("return x.sort().values", "randn(4, 4)", "sort"),
         ("return x + 1", "randn(4).half()", "float16"),
         ("return x.add_(1)", "randn(4)", "in-place"),
-        ("return x.max(0).indices", "randn(4, 4)", "main results"),
+        ("return F.max_pool2d(x, 2, return_indices=True)", "randn(1, 4, 4)", "main results"),
         ("for _ in range(10**6): x = -x", "randn(4)", "more than 2,000"),
         ("return torch.cat([x] * 1000)", "randn(4)", "hundreds of tensors"),
     ],

@@ -122,9 +122,9 @@ def _should_inline(producer: Map, readers: list[Kernel], recompute: Recompute, i
     uses = [use for reader in readers for use in _uses(reader, producer.target)]
     repeats = sum(count for count, _ in uses) / producer.target.size
     if repeats <= 1:
-        # A reduction needs the loops of a Map, and cannot be hoisted out of a branch.
+        # A reduction needs the vector loops of a Map, and cannot be hoisted out of a branch.
         return "reduce" not in ops or (
-            all(isinstance(r, Map) for r in readers) and not any(g for _, g in uses)
+            all(isinstance(r, Map) and r.body.kind != "int" for r in readers) and not any(g for _, g in uses)
         )
     if is_constant and repeats > _MAX_REPEATS and not _copies_in_order(producer):
         return False

@@ -115,7 +115,6 @@ def _extreme(combine: str) -> None:
         extreme = builder.map(lambda point: over(combine, point), over.kept_shape)
 
         def first_position(point: Point) -> Expr:
-            require(over.count <= _EXACT_COUNT, f"positions among more than {_EXACT_COUNT:,} elements")
             full, sizes = over.keepdim(point), [source.shape[each] for each in over.axes]
             best, position = extreme(full), var(over.count)
             for each, digit in zip(over.axes, index.unflatten(position, sizes), strict=True):
@@ -126,7 +125,13 @@ def _extreme(combine: str) -> None:
             return reduce("min", [position], place)
 
         positions = builder.map(lambda point: point[0], [over.count])
-        return (lambda point: extreme(over.keepdim(point))), first_position
+        first = builder.map(first_position, over.kept_shape)  # as floats, which run in vectors
+
+        def position(point: Point) -> Expr:
+            require(over.count <= _EXACT_COUNT, f"positions among more than {_EXACT_COUNT:,} elements")
+            return first(over.keepdim(point))
+
+        return (lambda point: extreme(over.keepdim(point))), position
 
     @rule(f"arg{combine}")
     def position_only(

@@ -22,12 +22,12 @@ from autokernel.codegen.lowering import (  # noqa: F401 (their rules)
     pointwise,
     pooling,
     reductions,
+    scans,
     transposed,
 )
 from autokernel.codegen.lowering.builder import RULES, Builder, Operand, require
 from autokernel.core.errors import UnsupportedError
 
-_QUADRATIC = (torch.ops.aten.cumsum, torch.ops.aten.cumprod)  # as torch decomposes them
 _MAX_OPERATIONS = 2000
 
 
@@ -159,7 +159,6 @@ class _Tracer(TorchDispatchMode):
             self._define(result, definition)
 
     def _decompose(self, func: Any, results: Any, args: Any, kwargs: Any) -> None:
-        require(func.overloadpacket not in _QUADRATIC, str(func))
         with self:
             parts = (
                 decomposition_table[func](*args, **kwargs) if func in decomposition_table else NotImplemented
