@@ -42,7 +42,7 @@ def reductions_want_the_lanes(kernel: Map) -> bool:
         expr.op == "reduce"
         and column in expr.free
         and not runs_along(expr, column, MAX_STRIDE if expr.args[0].attr < _SHORT_WINDOW else 1)
-        and runs_along(*expr.args[::-1])
+        and runs_along(expr.args[1], expr.args[0])
         for expr in walk(kernel.body)
     )
 
