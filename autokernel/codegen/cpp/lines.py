@@ -175,7 +175,7 @@ def print_lines(emitter: CppEmitter, plan: LinePlan, scratch: Tensor, functions:
     finish = emitter.function(f"[=]({_parameters(variables)}, int lanes, Vec result)", variables, loop, store)
     emitter.emit(f"const auto left = {left};", f"const auto finish = {finish};")
     packed, sums = emitter.pointers[kernel.right], emitter.pointers[scratch]
-    emitter.emit(f"convolve<{name}>(step, left, {packed}, {sums}, finish);")
+    emitter.emit(f"convolve_lines<{name}>(step, left, {packed}, {sums}, finish);")
     return "convolve"
 
 

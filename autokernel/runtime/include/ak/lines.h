@@ -13,7 +13,7 @@ struct Tap {
 
 // The sums of tile_rows pixels of one phase, from its pixel `first` on.
 template <class Plan>
-__attribute__((noinline)) void window_tile(const Tap* taps, const Tap* end, Index first, float* sums) {
+__attribute__((noinline)) void line_tile(const Tap* taps, const Tap* end, Index first, float* sums) {
   constexpr int ROWS = Plan::tile_rows, VECTORS = Plan::tile_vectors;
   Vec totals[ROWS][VECTORS];
 #pragma GCC unroll 32
@@ -76,7 +76,7 @@ AK_INLINE void finish_pixels(const float* sums, Index top, Index count, Index be
 // finish(batch, plane, pixel, first_column, lanes, sum), or if `along_pixels` to
 // finish(batch, plane, column, first_pixel, lanes, sum).
 template <class Plan, class Left, class Finish>
-AK_INLINE void convolve(const Step& step, Left left, const float* packed, float* sums, Finish finish) {
+AK_INLINE void convolve_lines(const Step& step, Left left, const float* packed, float* sums, Finish finish) {
   constexpr Index ROWS = Plan::tile_rows, WIDTH = Plan::tile_vectors * W, PHASES = Plan::phases;
   constexpr Index PANELS = ceil_div(Plan::columns, WIDTH), BLOCKS = ceil_div(Plan::lines, Plan::block_lines);
   constexpr Index ROUNDS = Plan::width / PHASES, UNITS = Plan::planes * BLOCKS * Plan::pieces;
@@ -100,7 +100,7 @@ AK_INLINE void convolve(const Step& step, Left left, const float* packed, float*
         const Index count = ceil_div(pixels - phase, PHASES);
         for (Index done = 0; done < count; done += ROWS) {
           const Index first = least(done, count - ROWS);  // the last tile overlaps the one before
-          window_tile<Plan>(taps, end, skipped + first, sums + (line * pixels + first * PHASES + phase) * WIDTH);
+          line_tile<Plan>(taps, end, skipped + first, sums + (line * pixels + first * PHASES + phase) * WIDTH);
         }
       }
     finish_pixels<Plan>(sums, top * Plan::width + skipped * PHASES, lines * pixels, panel * WIDTH,
