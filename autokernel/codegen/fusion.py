@@ -46,14 +46,20 @@ _MAX_NODES = 300  # beyond this, inlining only slows the compiler
 
 def fuse(lowered: Lowered, recompute: Recompute) -> list[Kernel]:
     constants = constant_tensors(lowered.kernels, lowered.outputs)
+    epilogues = _after_contractions(lowered.kernels)
+    products = {kernel.target for kernel in lowered.kernels if isinstance(kernel, Contraction)}
     kept: list[Kernel] = []
     for kernel in reversed(lowered.kernels):
         readers = [reader for reader in kept if kernel.target in reads(reader)]
         if kernel.target not in lowered.outputs:
             if not readers:
                 continue
-            if isinstance(kernel, Map) and _should_inline(
-                kernel, readers, recompute, kernel.target in constants
+            # An epilogue stores its result in place of the product, so to repeat it saves no pass.
+            level = "nothing" if kernel.target in epilogues else recompute
+            if (
+                isinstance(kernel, Map)
+                and not _turns_for_a_reduction(kernel, readers, products)
+                and _should_inline(kernel, readers, level, kernel.target in constants)
             ):
                 kept = [_inline(kernel, reader) if reader in readers else reader for reader in kept]
                 continue
@@ -69,6 +75,21 @@ def constant_tensors(kernels: Sequence[Kernel], outputs: Sequence[Tensor]) -> se
         if is_fixed and kernel.target not in outputs and not varies_in_size(kernel):
             constants.add(kernel.target)
     return constants
+
+
+def _after_contractions(kernels: Sequence[Kernel]) -> set[Tensor]:
+    """The results of contractions, and what follows from them element by element with no reduction's help."""
+    found: set[Tensor] = set()
+    reduced: set[Tensor] = set()
+    for kernel in kernels:
+        sources = reads(kernel)
+        if isinstance(kernel, Contraction):
+            found.add(kernel.target)
+        elif not reduced.isdisjoint(sources) or any(expr.op == "reduce" for expr in walk(kernel.body)):
+            reduced.add(kernel.target)
+        elif any(source in found and source.size == kernel.target.size for source in sources):
+            found.add(kernel.target)
+    return found
 
 
 def inliner(producer: Map) -> Rewriter:
@@ -103,9 +124,9 @@ def _should_inline(producer: Map, readers: list[Kernel], recompute: Recompute, i
     uses = [use for reader in readers for use in _uses(reader, producer.target)]
     repeats = sum(count for count, _ in uses) / producer.target.size
     if repeats <= 1:
-        # A reduction needs the loops of a Map, and cannot be hoisted out of a branch.
+        # A reduction needs the vector loops of a Map, and cannot be hoisted out of a branch.
         return "reduce" not in ops or (
-            all(isinstance(r, Map) for r in readers) and not any(g for _, g in uses)
+            all(isinstance(r, Map) and r.body.kind != "int" for r in readers) and not any(g for _, g in uses)
         )
     if is_constant and repeats > _MAX_REPEATS and not _copies_in_order(producer):
         return False
@@ -116,6 +137,17 @@ def _should_inline(producer: Map, readers: list[Kernel], recompute: Recompute, i
         return True  # a bool mask is read as it is, not as the floats that PyTorch makes of it
     allowed = {"nothing": False, "cheap": ops <= _CHEAP_OPS, "all": "reduce" not in ops}[recompute]
     return allowed and repeats <= _MAX_REPEATS
+
+
+def _turns_for_a_reduction(kernel: Map, readers: list[Kernel], products: set[Tensor]) -> bool:
+    """Whether it transposes a product for a reduction. An epilogue does that in registers, with no gather."""
+    sources = [load for load in loads(kernel.body) if load.attr in products]
+    return (
+        len(sources) == 1
+        and sources[0].attr.size == kernel.target.size > 1
+        and index.stride_along(sources[0].args[0], kernel.axes[-1]) != 1
+        and any(expr.op == "reduce" for reader in readers for expr in walk(reader.body))
+    )
 
 
 def _copies_in_order(kernel: Map) -> bool:
@@ -178,7 +210,7 @@ def _fuse_epilogues(kernels: list[Kernel]) -> list[Kernel]:
 
 
 def _with_epilogue(producer: Contraction | Product | Attention, reader: Map) -> Kernel | None:
-    reader = _split_axes(reader, producer.target)
+    reader = split_axes(reader, producer.target)
     uses = [load for load in loads(reader.body) if load.attr is producer.target]
     if len(uses) != 1 or not reader.target.dtype.is_floating_point:
         return None
@@ -196,7 +228,7 @@ def _with_epilogue(producer: Contraction | Product | Attention, reader: Map) -> 
     return replace(producer, target=reader.target, address=rewrite(reader.address), body=rewrite(reader.body))
 
 
-def _split_axes(kernel: Map, tensor: Tensor) -> Map:
+def split_axes(kernel: Map, tensor: Tensor) -> Map:
     """Splits each axis that an address in `tensor` divides, so that the address becomes affine."""
     for atom in walk(*(load.args[0] for load in loads(kernel.body) if load.attr is tensor)):
         if (
@@ -207,7 +239,5 @@ def _split_axes(kernel: Map, tensor: Tensor) -> Map:
             parts = var(axis.attr // atom.attr), var(atom.attr)
             rewrite = substitution({axis: index.dot(parts, [atom.attr, 1])})
             axes = tuple(part for old in kernel.axes for part in (parts if old is axis else [old]))
-            return _split_axes(
-                Map(kernel.target, axes, rewrite(kernel.address), rewrite(kernel.body)), tensor
-            )
+            return split_axes(Map(kernel.target, axes, rewrite(kernel.address), rewrite(kernel.body)), tensor)
     return kernel

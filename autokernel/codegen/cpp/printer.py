@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 
 from autokernel.codegen.candidate import Printed, PrintedStep, buffer_text
 from autokernel.codegen.cpp.convolutions import printer as convolutions
+from autokernel.codegen.cpp.groups import print_groups
+from autokernel.codegen.cpp.lines import LinePlan, as_lines, line_knobs, line_plan, print_lines
+from autokernel.codegen.cpp.reductions import GroupedMap
 from autokernel.codegen.cpp.schedule import (
     VECTOR_WIDTHS,
     Plan,
@@ -30,7 +33,7 @@ def knobs(kernels: Sequence[Kernel], shares_weights: bool = False) -> list[Knob]
     found = [
         knob
         for prefix, kernel in _contractions(kernels)
-        for knob in contraction_knobs(kernel, prefix, shares_weights)
+        for knob in _knobs_of(kernel, prefix, shares_weights)
     ]
     found += convolutions.knobs(kernels, shares_weights)
     if any(isinstance(kernel, Map) for kernel in kernels):
@@ -45,7 +48,7 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
     plans: dict[Tensor, Plan] = {}
     for prefix, contraction in _contractions(kernels):
         plans |= dict.fromkeys(
-            [contraction.target, *contraction.packed], plan_for(contraction, prefix, choices)
+            [contraction.target, *contraction.packed], _plan_of(contraction, prefix, choices)
         )
     steps: list[PrintedStep] = []
     buffers: dict[str, str] = {}
@@ -63,7 +66,9 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
             writes.append(Tensor(f"sums{position}", (floats,), (1,)))
             buffers[writes[1].name] = buffer_text(writes[1], per_thread=True)
         step = Step(f"{_kind(kernel)}{position}", reads(kernel), writes)
-        if isinstance(kernel, Map):
+        if isinstance(kernel, GroupedMap):
+            call = print_groups(step.emitter, kernel, choices)
+        elif isinstance(kernel, Map):
             call = _print_map(step.emitter, as_rows(kernel), choices)
         elif isinstance(kernel, Pack):
             vectors = plans[kernel.target].tile_vectors
@@ -71,6 +76,8 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
             batches, depth, columns = kernel.target.shape
             floats = batches * depth * padded_columns(columns, vectors)
             buffers[kernel.target.name] = buffer_text(Tensor(kernel.target.name, (floats,), (1,)))
+        elif isinstance(plan := plans[kernel.target], LinePlan):
+            call = print_lines(step.emitter, plan, writes[1], functions, f"Plan{position}")
         else:
             assert isinstance(kernel, Contraction)
             call = _print_contraction(
@@ -94,6 +101,18 @@ def _contractions(kernels: Sequence[Kernel]) -> list[tuple[str, Contraction]]:
     """Each with the prefix of its knobs, which stays the same however fusion orders the kernels."""
     found = sorted((k for k in kernels if type(k) is Contraction), key=lambda kernel: kernel.row.serial)
     return [(f"{_kind(k)}{position}.", k) for position, k in enumerate(found)]
+
+
+def _knobs_of(kernel: Contraction, prefix: str, shares_weights: bool = False) -> list[Knob]:
+    lines = as_lines(kernel)
+    return line_knobs(lines, prefix) if lines else contraction_knobs(kernel, prefix, shares_weights)
+
+
+def _plan_of(kernel: Contraction, prefix: str, choices: Choices) -> Plan:
+    # The knobs are those of the default fusion, in which this product may have had the other form.
+    choices = {knob.name: knob.values[0] for knob in _knobs_of(kernel, prefix)} | choices
+    lines = as_lines(kernel)
+    return line_plan(lines, prefix, choices) if lines else plan_for(kernel, prefix, choices)
 
 
 def _scratch_floats(kernel: Contraction, plan: Plan) -> int:

@@ -18,7 +18,7 @@ _ANY_SIZE = 3 << 20
 _PASS_FLOATS = 64 * 1024  # of left rows per pass, so that they stay in a small L2 cache
 
 
-def _vector_unit() -> tuple[int, int]:
+def vector_unit() -> tuple[int, int]:
     """Lanes and registers."""
     capability = torch.backends.cpu.get_cpu_capability()
     return {"AVX512": (16, 32), "AVX2": (8, 16)}.get(capability, (4, 32))
@@ -112,7 +112,7 @@ def _even_block(extent: int, limit: int, unit: int) -> int:
 
 def _tiles(kernel: Contraction, rows: int) -> list[tuple[int, int]]:
     """Register tiles that fit, ordered by the cycles that their FMAs and loads take on this shape."""
-    lanes, registers = _vector_unit()
+    lanes, registers = vector_unit()
     # Rows that vary are taken at the example's count, and at as many as leave no remainder.
     counts = [int(rows), _MANY_ROWS] if isinstance(rows, Size) else [rows]
     widths = [int(kernel.column.attr), *([int(kernel.softmax.key.attr)] if kernel.softmax else [])]

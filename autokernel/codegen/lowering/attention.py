@@ -15,6 +15,7 @@ from autokernel.codegen.lowering.builder import (
     Operand,
     Point,
     require,
+    require_fixed,
     rule,
 )
 from autokernel.codegen.lowering.contractions import contract, pack
@@ -43,7 +44,7 @@ def _attention(
     keys, columns = value.shape[2:]
 
     factor = float(depth) ** -0.5 if scale is None else scale
-    require(scale is not None or type(depth) is int, "attention whose heads vary in width")
+    require_fixed([depth], "attention heads")
     if rows == 1 and not causal and not builder.for_gpu:
         return _one_query(builder, query, key, value, attn_mask, factor)
 
