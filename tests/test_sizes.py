@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,7 +18,8 @@ from autokernel.codegen.expr import var
 from autokernel.codegen.generator import Generator
 from autokernel.codegen.size import named
 from autokernel.core.errors import UnsupportedError
-from autokernel.runtime import Buffer, Kernel, Program, sizes
+from autokernel.harness.copies import joined
+from autokernel.runtime import Buffer, Kernel, Program, native, sizes
 from autokernel.runtime.executable import Executable
 
 M, N = named("m", 4), named("n", 6)
@@ -165,3 +167,12 @@ def test_inputs_that_disagree_on_a_size_never_reach_the_kernel():
     assert [run([torch.zeros(n), torch.arange(n + 1.0)], [])[0].item() for n in (3, 500)] == [4, 501]
     with pytest.raises(ValueError, match=r"declares torch.float32 \(4,\)"):
         run([torch.zeros(3), torch.zeros(2)], [])
+
+
+def test_copies_of_a_varying_kernel_are_timed_as_one_native_call(tmp_path, monkeypatch):
+    path = varying_problem(tmp_path, BOTH, "return x.exp()", "randn(3, 7)")
+    run = joined(type(load_candidate(tmp_path, Generator(path, "cpp").source({}))), {}, 5, 1, 1)
+    monkeypatch.setattr(native, "launch", launch := Mock(wraps=native.launch))
+    x = torch.randn(2, 40)
+    torch.testing.assert_close(run(x), x.exp())
+    assert launch.call_count == 1

@@ -8,6 +8,7 @@ import torch
 
 from autokernel.runtime import Call, Program
 from autokernel.runtime.executable import Executable
+from autokernel.runtime.sizes import named_axes
 
 _MOST_COPIES = 64
 _COPIES_WITHOUT_WEIGHTS = 8
@@ -44,6 +45,15 @@ def in_turn(models: Sequence[Callable[..., Any]], sets: int = 1) -> Callable[...
     return run
 
 
+def _varying_axes(candidate: type[torch.nn.Module]) -> dict[str, tuple[int, int]]:
+    """For each size that its program names: the input and the axis that give it."""
+    program = getattr(candidate, "program", None)
+    if not isinstance(program, Program):
+        return {}
+    found = named_axes(program.inputs, program.buffers)
+    return {size: (program.inputs.index(name), axis) for size, (name, axis) in found.items()}
+
+
 def joined(
     candidate: type[torch.nn.Module],
     state: Mapping[str, torch.Tensor],
@@ -55,20 +65,23 @@ def joined(
     """One call per copy of a region's weights, linked as assembly links them: with no Python between."""
     weights = {f"w{i}.{n}": state[f"w{i}"].clone() for n in range(copies) for i in range(len(state))}
     names = [f"x{i}" for i in range(inputs * sets)]
+    axes = _varying_axes(candidate)
+    places = {f"size{n}": place for n, place in enumerate(axes.values())}
     calls = [
         Call(
             candidate,
             _inputs_of(n, copies, names, sets),
             [f"w{i}.{n}" for i in range(len(state))],
             [f"y{i}.{n}" for i in range(outputs)],
+            dict(zip(axes, places, strict=True)),
         )
         for n in range(copies)
     ]
-    executable = Executable(Program(names, calls[-1].outputs, calls, list(weights)))
+    executable = Executable(Program([*names, *places], calls[-1].outputs, calls, list(weights)))
     tensors = list(weights.values())
 
     def run(*given: torch.Tensor) -> Any:
-        results = executable(given, tensors)
+        results = executable([*given, *(given[at].shape[axis] for at, axis in places.values())], tensors)
         return results[0] if outputs == 1 else tuple(results)
 
     return run
