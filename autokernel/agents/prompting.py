@@ -58,7 +58,7 @@ def coder_prompts(brief: Brief, retry: Retry | None = None) -> Iterator[Prompt]:
             retry=retry,
             parent=parent if shown else None,
             entries=_fitting(entries, room.playbook),
-            headers=playbooks.headers(brief.backend) if room.headers else {},
+            headers=playbooks.headers(brief.backend, _problem_source(brief)) if room.headers else {},
         )
 
 

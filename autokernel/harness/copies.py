@@ -80,7 +80,7 @@ def joined(
     executable = Executable(Program([*names, *places], calls[-1].outputs, calls, list(weights)))
     tensors = list(weights.values())
 
-    def run(*given: torch.Tensor) -> Any:
+    def run(*given: Any) -> Any:
         results = executable([*given, *(given[at].shape[axis] for at, axis in places.values())], tensors)
         return results[0] if outputs == 1 else tuple(results)
 

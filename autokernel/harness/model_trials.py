@@ -87,7 +87,7 @@ class ModelTrials:
 
         def run(*args: Any) -> Any:
             program: Any = self._active.get(name)
-            if program is None or program.refusal(args):
+            if program is None or (hasattr(program, "refusal") and program.refusal(args)):
                 return graph_module.forward(*args)
             self._kernel_calls += 1
             return program(*args)

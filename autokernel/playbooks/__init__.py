@@ -14,6 +14,7 @@ __all__ = ["Entry", "contract", "entries", "headers", "retrieve"]
 
 _FOLDER = Path(__file__).parent
 _INCLUDE = _FOLDER.parent / "runtime" / "include"
+_FOR_CONVOLUTIONS = {"convolution", "depthwise", "lines", "planes", "window", "winograd"}
 _HEADERS = {"cpp": "*.h", "cuda": "*.cuh"}
 
 
@@ -22,9 +23,14 @@ def contract(backend: Backend) -> str:
     return "\n".join((_FOLDER / f"{name}.md").read_text(encoding="utf-8") for name in ("candidate", backend))
 
 
-def headers(backend: Backend) -> dict[str, str]:
-    """The source of the building blocks, by the name under which each is included."""
+def headers(backend: Backend, problem: str | None = None) -> dict[str, str]:
+    """The source of the building blocks, by the name under which each is included.
+
+    Those for convolutions are long, and are left out for a `problem` that has none.
+    """
     files = sorted(_INCLUDE.rglob(_HEADERS[backend])) if backend in _HEADERS else []
+    if problem is not None and "conv" not in problem.lower():
+        files = [file for file in files if file.stem not in _FOR_CONVOLUTIONS]
     return {file.relative_to(_INCLUDE).as_posix(): file.read_text(encoding="utf-8") for file in files}
 
 

@@ -65,7 +65,8 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
             floats = _scratch_floats(kernel, plans[kernel.target])
             writes.append(Tensor(f"sums{position}", (floats,), (1,)))
             buffers[writes[1].name] = buffer_text(writes[1], per_thread=True)
-        step = Step(f"{_kind(kernel)}{position}", reads(kernel), writes)
+        kind = "convolve" if isinstance(plans.get(kernel.target), LinePlan) and writes[1:] else _kind(kernel)
+        step = Step(f"{kind}{position}", reads(kernel), writes)
         if isinstance(kernel, GroupedMap):
             call = print_groups(step.emitter, kernel, choices)
         elif isinstance(kernel, Map):

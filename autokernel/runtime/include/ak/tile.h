@@ -36,8 +36,9 @@ AK_INLINE void pack_transposed(const Step& step, float* packed, Index batches, I
     float* strip = packed + unit / VECTORS * depth * WIDTH + unit % VECTORS * W;
     for_vectors(0, depth, [&](Index k, int lanes) AK_LAMBDA {
       Vec block[W] = {};
+      const int count = least(W, columns - first);
 #pragma GCC unroll 1
-      for (int i = 0; i < least(W, columns - first); ++i) block[i] = value(batch, first + i, k, lanes);
+      for (int i = 0; i < count; ++i) block[i] = value(batch, first + i, k, lanes);
       transpose([&](int i) AK_LAMBDA { return block[i]; },
                 [&](int j, Vec v) AK_LAMBDA { if (j < lanes) store(strip + (k + j) * WIDTH, v); });
     });
@@ -103,9 +104,9 @@ __attribute__((noinline)) void tile(Left left, const float* panel, Index depth, 
 
 // A plan's size is a constant, or else a plain member, which is set when the step runs.
 template <class Plan, class = void>
-constexpr bool ROWS_VARY = true;
+constexpr bool ROWS_VARY = false;
 template <class Plan>
-constexpr bool ROWS_VARY<Plan, std::void_t<std::integral_constant<Index, Plan::rows>>> = false;
+constexpr bool ROWS_VARY<Plan, std::void_t<decltype(&Plan::rows)>> = std::is_member_pointer_v<decltype(&Plan::rows)>;
 
 // work(height as a constant), for a whole tile or the one that ends the plan's rows.
 template <class Plan, int ROWS = Plan::tile_rows, class Work>
