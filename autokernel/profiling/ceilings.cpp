@@ -19,17 +19,22 @@ AK_STEP(multiply_add) {
   store(step.buffer<float>(1) + step.thread * W, chains[0]);
 }
 
-// sizes: floats per thread, passes. Several streams at once keep more loads in flight than one.
-AK_STEP(read_floats) {
-  constexpr int kStreams = 8;
-  const Index length = step.sizes[0] / kStreams;
+template <int STREAMS>
+void read_streams(const Step& step) {
+  constexpr int kChains = 8;
+  const Index length = step.sizes[0] / STREAMS, run = kChains / STREAMS * W;
   const float* data = step.buffer<float>(0) + step.thread * step.sizes[0];
-  Vec sums[kStreams] = {};
+  Vec sums[kChains] = {};
   for (Index pass = 0; pass < step.sizes[1]; ++pass)
-    for (Index at = 0; at < length; at += W) {
+    for (Index at = 0; at + run <= length; at += run) {
 #pragma GCC unroll 8
-      for (int stream = 0; stream < kStreams; ++stream) sums[stream] += load(data + stream * length + at);
+      for (int chain = 0; chain < kChains; ++chain)
+        sums[chain] += load(data + chain % STREAMS * length + at + chain / STREAMS * W);
     }
-  for (int stream = 1; stream < kStreams; ++stream) sums[0] += sums[stream];
+  for (int chain = 1; chain < kChains; ++chain) sums[0] += sums[chain];
   store(step.buffer<float>(1) + step.thread * W, sums[0]);
 }
+
+// sizes: floats per thread, passes. Some processors read several streams faster, and others one.
+AK_STEP(read_floats) { read_streams<8>(step); }
+AK_STEP(read_in_order) { read_streams<1>(step); }

@@ -48,6 +48,7 @@ def measure_ceilings(device: torch.device, dtype: str) -> Ceilings:
     loops = {
         "flops": _loop("multiply_add", data, _ROUNDS),
         "memory": _loop("read_floats", data, uncached, 1),
+        "memory in order": _loop("read_in_order", data, uncached, 1),
         "cache": _loop("read_floats", data, cached, _CACHED_PASSES),
     }
     try:
@@ -56,7 +57,7 @@ def measure_ceilings(device: torch.device, dtype: str) -> Ceilings:
         raise SetupError(f"cannot measure this machine's ceilings: {error}") from error
     return Ceilings(
         flops_per_s=threads * _ROUNDS * _FLOPS_PER_ROUND / best_s["flops"],
-        memory_bytes_per_s=data.nbytes / best_s["memory"],
+        memory_bytes_per_s=data.nbytes / min(best_s["memory"], best_s["memory in order"]),
         cache_bytes_per_s=threads * 4 * cached * _CACHED_PASSES / best_s["cache"],
     )
 

@@ -12,6 +12,7 @@ Axes = Mapping[str, tuple[str | None, ...]]
 Place = tuple[torch.Tensor, int]
 
 _DEEPEST = 6
+_PLAIN = {type(None), bool, int, float, str, torch.dtype, torch.device}
 _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 
 
@@ -27,7 +28,8 @@ def tensors_by_path(
         elif depth < _DEEPEST and not callable(value):
             members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
             for key, member in enumerate(value) if isinstance(value, list | tuple) else members.items():
-                visit(f"{path}.{key}", member, depth + 1)
+                if type(member) not in _PLAIN:
+                    visit(f"{path}.{key}", member, depth + 1)
 
     names = [name for name, each in parameters.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
     for position, value in enumerate(args):

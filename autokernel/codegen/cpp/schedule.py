@@ -13,7 +13,7 @@ VECTOR_WIDTHS = (4, 8, 16)  # NEON, AVX2, AVX-512: buffers are sized to fit them
 _FMA_LATENCY, _FMA_PORTS, _LOAD_PORTS = 4, 2, 2
 _TILES_OFFERED = 6
 _MAX_TILE_ROWS, _MAX_TILE_VECTORS = 12, 8
-_FEW_ROWS, _MANY_ROWS = 32, 240
+_BARE_ROWS, _FEW_ROWS, _MANY_ROWS = 2, 32, 240
 _ANY_SIZE = 3 << 20
 _PASS_FLOATS = 64 * 1024  # of left rows per pass, so that they stay in a small L2 cache
 
@@ -81,7 +81,8 @@ def contraction_knobs(kernel: Contraction, prefix: str, shares_weights: bool) ->
                 [min(rows, limit) for limit in (min(fitting_rows, 192), 64, 128, 32, 256)],
             ),
             knob("block_panels", "memory", [1, 2, 4, 8] if streaming else [8, 16, 4, 2]),
-            knob("prefetch", "memory", ["on", "off"]),
+            # With hardly any arithmetic between loads, the processor's own prefetcher does better alone.
+            knob("prefetch", "memory", ["off", "on"] if kernel.row.attr <= _BARE_ROWS else ["on", "off"]),
         ]
     return [*knobs, knob("sharing", "threading", ["even", "dynamic", "serial"])]
 
