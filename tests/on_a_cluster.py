@@ -137,4 +137,7 @@ def test_a_session_outlives_a_node_and_its_driver(driver, tmp_path):
             patch = make_patch(tmp_path / "real/model.py", session.load_files(session.result.files))
         (tmp_path / "real/fast.patch").write_bytes(patch)
     subprocess.run(["git", "apply", "fast.patch"], cwd=tmp_path / "real", check=True)
-    assert json.loads(finish(driver("verify", "model.py", "--json", OMP_NUM_THREADS="1"))[0])["accepted"]
+    assert (
+        json.loads(finish(driver("verify", "model.py", "--json", OMP_NUM_THREADS="1"))[0])["verdict"]
+        == "accept"
+    )

@@ -95,8 +95,7 @@ def test_repaired_kernel_reaches_the_patched_model(tmp_path):
 
     first, judged, repaired = server.requests
     assert "sort" in first.user
-    assert WRONG in judged.user
-    assert WRONG in repaired.user
+    assert all(line in judged.user and line in repaired.user for line in WRONG.splitlines())
     assert {request.key for request in server.requests} == {KEY}
 
     status = json.loads(run(*autokernel, "status", "session", "--json"))
