@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from autokernel.bench.models.figures import FROZEN, ONNX_RUNTIME
+from autokernel.core.profile import Ceilings
 from autokernel.harness import baselines
 from autokernel.harness.compare import leaves
 from autokernel.harness.memory import tensors_in
@@ -39,10 +40,10 @@ class Field(PatchedModel):
         with mock.patch.dict(baselines.BASELINES, {FROZEN: {"freezing": True, "cpp_wrapper": True}}):
             super().add_baseline(name)
 
-    def floor_ms(self) -> float:
+    def floor_ms(self, profiled: Ceilings) -> float:
         draws = self._check.race_draws if self._check.other_shapes else self._check.draws[:1]
         return statistics.mean(
-            model_floor_ms(without_patch(self._model), each, self._device) for each in draws
+            model_floor_ms(without_patch(self._model), each, self._device, [profiled]) for each in draws
         )
 
     @torch.no_grad()

@@ -9,6 +9,7 @@ from autokernel.bench.models.figures import Measured, ModelFigures
 from autokernel.bench.sessions import run_session
 from autokernel.core.errors import MachineError, SetupError
 from autokernel.core.events import Budget
+from autokernel.core.profile import Ceilings
 from autokernel.core.progress import Progress
 from autokernel.core.record import digest
 from autokernel.core.settings import Settings
@@ -56,22 +57,22 @@ def _figures(path: Path, minutes: float, session_path: Path, progress: Progress)
     took = (time.monotonic() - start) / 60
     with read_session(session_path) as session:
         files = session.load_files(session.result.files) if session.result and status.race else None
-        hardware = session.profile.hardware if session.profile else None
+        profile = session.profile
     return ModelFigures(
         name=path.stem,
         outcome=status.outcome,
-        hardware=hardware,
+        hardware=profile.hardware if profile else None,
         search_minutes=status.spent.minutes,
         optimize_minutes=took if fresh else None,
-        measured=_measure(path, files, progress) if files else None,
+        measured=_measure(path, files, profile.ceilings, progress) if files and profile else None,
     )
 
 
-def _measure(path: Path, files: Files, progress: Progress) -> Measured:
+def _measure(path: Path, files: Files, ceilings: Ceilings, progress: Progress) -> Measured:
     with tempfile.TemporaryDirectory(prefix="autokernel-patched-") as root:
         patched = write_patched_copy(path, files, Path(root))
         with _worker(_FIELD, path) as field:
-            measured = _race(field, patched, progress)
+            measured = _race(field, patched, ceilings, progress)
         if measured.race.generation:  # its baselines compile the network, not the model
             return measured
         waits = []
@@ -86,7 +87,7 @@ def _worker(target: str, path: Path) -> Worker:
     return Worker(target, contained=True, keeps_caches=True, projects=[path.parent])
 
 
-def _race(field: Worker, patched: Path, progress: Progress) -> Measured:
+def _race(field: Worker, patched: Path, ceilings: Ceilings, progress: Progress) -> Measured:
     field.call("load", patched, timeout_s=_LIMIT_S)
     if fault := field.call("check", timeout_s=_LIMIT_S):
         raise SetupError(f"The patched model failed its check: {fault}")
@@ -102,7 +103,7 @@ def _race(field: Worker, patched: Path, progress: Progress) -> Measured:
     with progress.step(f"Racing {patched.stem} against all of them"):
         return Measured(
             race=field.call("race", skipped, timeout_s=_LIMIT_S),
-            floor_ms=field.call("floor_ms", timeout_s=_LIMIT_S),
+            floor_ms=field.call("floor_ms", ceilings, timeout_s=_LIMIT_S),
             native_share=field.call("native_share", timeout_s=_LIMIT_S),
             peak_bytes=field.call("peaks", timeout_s=_LIMIT_S),
         )
