@@ -38,9 +38,8 @@ class ModelTrials:
         model = file.build()
         sys.path.append(str(variants_folder))
         self._folder, self._device = variants_folder, torch.device(placement.device)
-        self._check = ModelCheck(
-            file, model, entry_modules.keys() & {""}
-        )  # each graph of a generation is slow to trace
+        # A generation is tried on its example alone, since each of its other graphs is slow to trace.
+        self._check = ModelCheck(file, model, entry_modules.keys() & {""})
         self._draws = self._check.race_draws
         self._variants: dict[str, Graphs] = {}
         self._active: Graphs = {}

@@ -15,14 +15,17 @@ DynamoBackend = Callable[[torch.fx.GraphModule, list[Any]], GraphFunction]
 
 def compile_entry(backend: DynamoBackend) -> Callable[..., Any]:
     """A function of `(forward, *args, **kwargs)` that calls `forward` under Dynamo, with static shapes."""
-    # Dynamo keeps its cache, and counts recompiles, per code object: each entry gets its own.
-    entry = types.FunctionType(_enter.__code__.replace(), globals())
-    return torch.compile(entry, backend=backend, dynamic=False)
+    return _compile_a_copy(_enter, backend)
 
 
 def compile_varying_entry(backend: DynamoBackend) -> Callable[..., Any]:
     """The same with `groups` after `forward`: lists of (tensor, axis) that are marked, and of one size."""
-    entry = types.FunctionType(_enter_varying.__code__.replace(), globals())
+    return _compile_a_copy(_enter_varying, backend)
+
+
+def _compile_a_copy(function: Callable[..., Any], backend: DynamoBackend) -> Callable[..., Any]:
+    # Dynamo keeps its cache, and counts recompiles, per code object: each entry gets its own.
+    entry = types.FunctionType(function.__code__.replace(), globals())
     return torch.compile(entry, backend=backend, dynamic=False)
 
 

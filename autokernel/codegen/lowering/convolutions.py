@@ -48,7 +48,7 @@ def _convolution(
     fixed = all(type(size) is int for size in source.shape[1:])
     if not builder.for_gpu and fixed and len(window) <= 2 and (depthwise or not narrow_groups):
         axes = map(Axis, source.shape[2:], window, per_axis(stride, len(window)), padding, dilation)
-        return _biased(_sliding(builder, source, weight, [*axes], groups, depthwise), bias)
+        return biased(_sliding(builder, source, weight, [*axes], groups, depthwise), bias)
 
     def pad_channels_last(point: Point) -> Expr:
         place = [
@@ -100,7 +100,7 @@ def _convolution(
         packed = pack(builder, (groups, math.prod(window) * group_inputs, group_outputs), right)
         product = contract(builder, (groups, math.prod(pixels), group_outputs), left, packed, run)
         convolved = through_product
-    return _biased(convolved, bias)
+    return biased(convolved, bias)
 
 
 def _sliding(
@@ -155,5 +155,5 @@ def _sliding(
     return define
 
 
-def _biased(convolved: Definition, bias: Operand | None) -> Definition:
+def biased(convolved: Definition, bias: Operand | None) -> Definition:
     return lambda point: apply("add", convolved(point), bias([point[1]])) if bias else convolved(point)

@@ -10,7 +10,7 @@ import torch
 from autokernel.codegen import index
 from autokernel.codegen.expr import Expr
 from autokernel.codegen.kernels import Contraction, Phases
-from autokernel.codegen.lowering import convolutions  # noqa: F401 (its rule)
+from autokernel.codegen.lowering import convolutions
 from autokernel.codegen.lowering.builder import (
     RULES,
     Builder,
@@ -104,10 +104,9 @@ def _convolution(
 
     def define(point: Point) -> Expr:
         group, column = index.unflatten(point[1], [groups, group_outputs])
-        value = product([group, index.dot([point[0], *point[2:]], index.contiguous_strides(pixels)), column])
-        return apply("add", value, bias([point[1]])) if bias else value
+        return product([group, index.dot([point[0], *point[2:]], index.contiguous_strides(pixels)), column])
 
-    return define
+    return convolutions.biased(define, bias)
 
 
 def _meets_an_input(divisions: Sequence[tuple[Expr, int]], extents: Sequence[int]) -> Expr:
