@@ -3,41 +3,64 @@
 import os
 import tempfile
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .shortcut import Shortcut, dynamo_is_idle, latest_shortcut
+
 GraphFunction = Callable[..., Any]
 DynamoBackend = Callable[[torch.fx.GraphModule, list[Any]], GraphFunction]
 
 
-def compile_entry(backend: DynamoBackend) -> Callable[..., Any]:
-    """A function of `(forward, *args, **kwargs)` that calls `forward` under Dynamo, with static shapes."""
-    return _compile_a_copy(_enter, backend)
+class Traced:
+    """Calls a `forward` under Dynamo. Its shapes are static, but for the marked axes."""
+
+    def __init__(self, backend: DynamoBackend) -> None:
+        self._backend = backend
+        self._whole_graphs: list[GraphFunction] = []
+        self._shortcut: Shortcut | None = None
+        # Dynamo keeps its cache, and counts recompiles, per code object: each entry gets its own.
+        self._entry = types.FunctionType(_enter.__code__.replace(), globals())
+        self._compiled = torch.compile(self._entry, backend=self._compile_graph, dynamic=False)
+        self._is_new = True
+
+    def __call__(
+        self,
+        forward: Callable[..., Any],
+        groups: Sequence[Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """`groups` are lists of (tensor, axis) that are marked, and of one size."""
+        shortcut = self._shortcut
+        arguments = {"forward": forward, "groups": groups, "args": args, "kwargs": kwargs}
+        if shortcut and dynamo_is_idle() and shortcut.holds(arguments):
+            return shortcut.run(forward, groups, *args, **kwargs)
+        # Marks for the profiler would stay in the bytecode.
+        with torch._dynamo.config.patch(record_runtime_overhead=False) if self._is_new else nullcontext():
+            result = self._compiled(forward, groups, *args, **kwargs)
+        self._is_new = False
+        with suppress(AttributeError):  # a torch that hides these is only slower
+            if dynamo_is_idle():
+                self._shortcut = latest_shortcut(self._entry, self._whole_graphs)
+        return result
+
+    def _compile_graph(self, graph_module: torch.fx.GraphModule, example_inputs: list[Any]) -> GraphFunction:
+        function = self._backend(graph_module, example_inputs)
+        if not getattr(getattr(graph_module, "compile_subgraph_reason", None), "graph_break", True):
+            self._whole_graphs.append(function)
+        return function
 
 
-def compile_varying_entry(backend: DynamoBackend) -> Callable[..., Any]:
-    """The same with `groups` after `forward`: lists of (tensor, axis) that are marked, and of one size."""
-    return _compile_a_copy(_enter_varying, backend)
-
-
-def _compile_a_copy(function: Callable[..., Any], backend: DynamoBackend) -> Callable[..., Any]:
-    # Dynamo keeps its cache, and counts recompiles, per code object: each entry gets its own.
-    entry = types.FunctionType(function.__code__.replace(), globals())
-    return torch.compile(entry, backend=backend, dynamic=False)
-
-
-def _enter_varying(forward: Callable[..., Any], groups: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+def _enter(forward: Callable[..., Any], groups: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
     # Left alone, Dynamo gives each layer's keys and values a length of their own.
     for (first, first_axis), *others in groups:
         for tensor, axis in others:
             torch._check(tensor.shape[axis] == first.shape[first_axis])
-    return forward(*args, **kwargs)
-
-
-def _enter(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 

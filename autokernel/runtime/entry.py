@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .dynamo import DynamoBackend, compile_entry, compile_varying_entry
+from .dynamo import DynamoBackend, Traced
 from .fingerprint import call_signature
 from .varying import Axes, Place, find_varying, marked, tensors_by_path, tokens_in_rows
-
-Traced = Callable[..., Any]
 
 
 class EntryCall(NamedTuple):
@@ -21,14 +19,11 @@ class EntryCall(NamedTuple):
     signature: str  # the same whether an input comes by position or by keyword
     groups: list[list[Place]] | None  # None if no axis of this module varies
 
-    def compile(self, backend: DynamoBackend) -> Traced:
-        return (compile_entry if self.groups is None else compile_varying_entry)(backend)
-
     def through(self, traced: Traced, forward: Callable[..., Any]) -> Any:
         if self.groups is None:
-            return traced(forward, *self.args, **self.kwargs)
+            return traced(forward, (), self.args, self.kwargs)
         with marked(self.groups):
-            return traced(forward, self.groups, *self.args, **self.kwargs)
+            return traced(forward, self.groups, self.args, self.kwargs)
 
 
 def read_call(
@@ -53,7 +48,7 @@ def trace(
     axes: Axes | None = None,
     path: str = "",
     note: Callable[[str], object] = lambda signature: None,
-) -> Traced:
+) -> Callable[..., Any]:
     """`module.forward` under Dynamo, with no gate. `note` gets the signature of each call."""
     forward, parameters = module.forward, inspect.signature(module.forward)
     entries: dict[Hashable, Traced] = {}
@@ -66,7 +61,7 @@ def trace(
             call = read_call(path, parameters, axes or {}, *arguments)
             note(call.signature)
             if call.signature not in entries:
-                entries[call.signature] = call.compile(backend)
+                entries[call.signature] = Traced(backend)
             return call.through(entries[call.signature], forward)
 
     return traced

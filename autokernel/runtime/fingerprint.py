@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import hashlib
 import re
 import types
@@ -44,8 +45,10 @@ def fingerprint(graph_module: GraphModule, example_inputs: Sequence[Any]) -> str
 
 def call_signature(args: Sequence[Any], kwargs: Mapping[str, Any], varying: AxisNames | None = None) -> str:
     """What the gate compares before Dynamo sees a call. Readable, because a miss shows it."""
-    named = (f"{name}={_argument(kwargs[name], varying)}" for name in sorted(kwargs))
-    return f"({', '.join([*(_argument(value, varying) for value in args), *named])})"
+    parts = [_argument(value, varying) for value in args]
+    if kwargs:
+        parts += [f"{name}={_argument(kwargs[name], varying)}" for name in sorted(kwargs)]
+    return f"({', '.join(parts)})"
 
 
 def _argument(value: Any, varying: AxisNames | None) -> str:
@@ -77,11 +80,22 @@ def _varying_layout(tensor: torch.Tensor, names: Sequence[str | None]) -> str:
 
 def _layout(tensor: torch.Tensor) -> str:
     """All that a kernel assumes about a tensor."""
-    kind = type(tensor).__name__
-    subclass = "" if kind in _PLAIN_TENSORS else f"{kind} "
+    kind = type(tensor)
     if tensor.is_nested or tensor.layout != torch.strided:
-        return f"{subclass}{tensor.dtype} nested or sparse on {tensor.device}"
-    return f"{subclass}{tensor.dtype}{list(tensor.shape)} strides {list(tensor.stride())} on {tensor.device}"
+        return _spell_layout(kind, tensor.dtype, None, (), tensor.device)
+    spell = _known_layout if kind is torch.Tensor else _spell_layout  # a fake tensor's sizes have no hash
+    return spell(kind, tensor.dtype, tensor.shape, tensor.stride(), tensor.device)
+
+
+def _spell_layout(
+    kind: type, dtype: torch.dtype, shape: torch.Size | None, strides: tuple[int, ...], device: torch.device
+) -> str:
+    subclass = "" if kind.__name__ in _PLAIN_TENSORS else f"{kind.__name__} "
+    form = " nested or sparse" if shape is None else f"{list(shape)} strides {list(strides)}"
+    return f"{subclass}{dtype}{form} on {device}"
+
+
+_known_layout = functools.lru_cache(maxsize=1024)(_spell_layout)
 
 
 def _graph_lines(graph_module: GraphModule) -> Iterator[str]:

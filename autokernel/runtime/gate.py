@@ -8,13 +8,14 @@ import itertools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch.nn.modules import module as global_hooks
 from torch.utils._pytree import tree_leaves
 
+from .dynamo import Traced
 from .entry import EntryCall, read_call
 from .hooks import Hooks, HookWatch
 from .importable import make_importable
@@ -99,8 +100,7 @@ class Gate:
         if miss is not None:
             self._report(miss)
             return self.original(*args, **kwargs)
-        with self.kernels.recording() as record:
-            result = self._run_traced(call)
+        result, record = self.kernels.recorded(self._run_traced, call)
         if record.miss or not record.graphs:
             self._report(record.miss or Miss("graph", "Dynamo did not trace this call"))
         return result
@@ -155,7 +155,7 @@ class Gate:
                 if key not in entries:
                     try:
                         make_importable(self.model)
-                        entry = call.compile(self.kernels.backend)
+                        entry = Traced(self.kernels.backend)
                     except Exception as error:
                         raise _NoTraceError(_unknown_torch(error)) from error
                     try:
@@ -164,7 +164,7 @@ class Gate:
                         entries[key] = entry
         return self._call_entry(entries[key], call)
 
-    def _call_entry(self, entry: Callable[..., Any], call: EntryCall) -> Any:
+    def _call_entry(self, entry: Traced, call: EntryCall) -> Any:
         try:
             return call.through(entry, self.original)
         except torch._dynamo.exc.TorchDynamoException as error:

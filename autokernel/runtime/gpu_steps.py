@@ -28,13 +28,8 @@ class GpuStep(ABC):
     """Called with a step's reads. Any values after those only tell the device."""
 
     def __init__(self, reads: Sequence[str], layouts: Sequence[Buffer]) -> None:
-        self._reads = [
-            (name, layout, (tuple(layout.shape), memory.strides_of(layout), layout.dtype))
-            for name, layout in zip(reads, layouts, strict=False)
-        ]
-        self._writes = [
-            (tuple(layout.shape), memory.strides_of(layout), layout.dtype) for layout in layouts[len(reads) :]
-        ]
+        self._reads = [(name, each, memory.form_of(each)) for name, each in zip(reads, layouts, strict=False)]
+        self._writes = list(map(memory.form_of, layouts[len(reads) :]))
 
     def __call__(self, *values: torch.Tensor) -> list[torch.Tensor]:
         device = device_of(values)

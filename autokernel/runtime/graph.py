@@ -83,8 +83,8 @@ class GraphProgram:
 
     def __call__(self, *values: torch.Tensor) -> tuple[Any, ...]:
         inputs, weights = (
-            [values[place] for place in self._inputs],
-            [values[place] for place in self._weights],
+            list(map(values.__getitem__, self._inputs)),
+            list(map(values.__getitem__, self._weights)),
         )
         gpu = _gpu_of(values) if self._may_use_gpu else None
         self._may_use_gpu = gpu is not None  # a graph's fingerprint holds the kind of its devices
@@ -94,7 +94,7 @@ class GraphProgram:
         else:
             with torch.cuda.device(gpu):  # statements that make a tensor make it on the current GPU
                 outputs = self._run_on_gpu(gpu, inputs, weights)
-        return tuple(None if place is None else outputs[place] for place in self._results)
+        return tuple([None if place is None else outputs[place] for place in self._results])
 
     def _run_on_gpu(self, gpu: torch.device, inputs: list[Any], weights: list[Any]) -> Sequence[Any]:
         if torch.cuda.is_current_stream_capturing():  # the caller is recording a graph of its own

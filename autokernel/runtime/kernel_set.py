@@ -1,11 +1,10 @@
 """The kernels of one patch folder: which graphs they replace, and how often they ran."""
 
-import contextlib
 import importlib
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,8 @@ import torch
 
 from .build import BuildError
 from .chip import wrong_cpu, wrong_gpu
-from .dynamo import GraphFunction
+from .dynamo import GraphFunction, Traced
+from .entry import EntryCall
 from .fingerprint import fingerprint
 from .graph import GraphProgram
 from .memory import scratch_bytes
@@ -57,7 +57,7 @@ class KernelSet:
         self.entry_modules = entry_modules or {"": {}}
         self.placement = placement  # the device, the dtype that the model was cast to, and --dynamic
         self._target = target
-        self.entries: dict[Hashable, Callable[..., Any]] = {}  # the gates' traced functions
+        self.entries: dict[Hashable, Traced] = {}  # the gates share them
         self.unknown_graphs: set[str] = set()
         self.first_misses: dict[str, Miss] = {}  # by kind
         self.package = package
@@ -110,16 +110,16 @@ class KernelSet:
             message = f"{self.package} runs the original code ({miss.kind}): {miss.reason}"
             warnings.warn(message, MissWarning, stacklevel=7)
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[CallRecord]:
+    def recorded(self, run: Callable[[EntryCall], Any], call: EntryCall) -> tuple[Any, CallRecord]:
         outer = getattr(self._thread, "record", None)
         record = self._thread.record = CallRecord()
         try:
-            yield record
+            result = run(call)
         finally:
             self._thread.record = outer
         with self._counting:
             self._hits += record.ran_kernels
+        return result, record
 
     def backend(self, graph_module: torch.fx.GraphModule, example_inputs: list[Any]) -> GraphFunction:
         """The Dynamo back end: the graph's kernels if it has any, or else the graph as it is."""

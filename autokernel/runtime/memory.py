@@ -10,12 +10,17 @@ import torch
 from .program import Buffer
 
 ALIGNMENT = 128
+Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a tensor's shape, strides and dtype
 
 
 def strides_of(buffer: Buffer) -> tuple[int, ...]:
     if buffer.strides is not None:
         return tuple(buffer.strides)
     return tuple(math.prod(buffer.shape[axis + 1 :]) for axis in range(len(buffer.shape)))
+
+
+def form_of(buffer: Buffer) -> Form:
+    return tuple(buffer.shape), strides_of(buffer), buffer.dtype
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:

@@ -38,7 +38,8 @@ class _Sized(NamedTuple):
 
     table: native.Table
     scratch_bytes: int
-    layouts: list[Buffer]  # the distinct ones
+    given: dict[str, tuple[int, memory.Form, Buffer]]  # with each one's base
+    written: list[Buffer]
     arguments: list[Any]  # the steps' sizes that vary
 
 
@@ -82,21 +83,24 @@ class NativeStage:
         )
 
     def _run(self, addresses: native.Table, varying: list[str], _keep_alive: Values, values: Values) -> None:
-        key = native.team_size(), *[values[name] for name in self._size_names]
-        table, scratch_bytes, layouts, arguments = self._sized.get(key) or self._resolve(key)
+        key = native.team_size(), *map(values.__getitem__, self._size_names)
+        table, scratch_bytes, given, written, arguments = self._sized.get(key) or self._resolve(key)
         bases = type(addresses).from_buffer_copy(addresses)
-        bases[len(bases) - len(arguments) :] = arguments
-        tensors = {name: _conform(name, values[name], layouts[self._layout_at[name]]) for name in varying}
-        written = [layouts[self._layout_at[name]] for name in self.writes]
+        if arguments:
+            bases[-len(arguments) :] = arguments
+        for name in varying:
+            tensor, (base, form, layout) = values[name], given[name]
+            if not tensor.is_cpu or (tensor.shape, tensor.stride(), tensor.dtype) != form:
+                tensor = values[name] = _conform(name, tensor, layout)
+            bases[base] = tensor.data_ptr()
         results = memory.in_one_arena(written) if self._long_lived else map(memory.allocate, written)
-        tensors.update(zip(self.writes, results, strict=True))
-        for name, tensor in tensors.items():
+        for name, tensor in zip(self.writes, results, strict=True):
+            values[name] = tensor
             bases[self._bases[name]] = tensor.data_ptr()
         scratch = memory.borrow_scratch(scratch_bytes)
         bases[0] = scratch.data_ptr()
         native.launch(table, bases, key[0])
         memory.return_scratch(scratch)
-        values.update(tensors)
 
     def _resolve(self, key: tuple[int, ...]) -> _Sized:
         threads, known = key[0], dict(zip(self._size_names, key[1:], strict=True))
@@ -108,7 +112,13 @@ class NativeStage:
             if sizes.names_in(sizes.sizes_of(layout)):
                 room[position] = 1 << (max(room[position], memory.ALIGNMENT) - 1).bit_length()
         plan = self._tables.get((threads, *room)) or self._plan(threads, room)
-        sized = _Sized(*plan, layouts, [sizes.evaluate(size, known) for size in self._arguments])
+        of = {name: layouts[self._layout_at[name]] for name in self._bases}
+        sized = _Sized(
+            *plan,
+            given={name: (self._bases[name], memory.form_of(of[name]), of[name]) for name in self._given},
+            written=[of[name] for name in self.writes],
+            arguments=[sizes.evaluate(size, known) for size in self._arguments],
+        )
         _remember(self._tables, (threads, *room), plan, _MOST_TABLES)
         _remember(self._sized, key, sized, _MOST_SIZES)
         return sized

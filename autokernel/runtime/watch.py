@@ -1,5 +1,7 @@
 """Notices changed weights. Samples catch writes that leave no version, as those through `.data`."""
 
+import itertools
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -7,6 +9,7 @@ import torch
 from . import memory, native
 
 _SAMPLES_PER_WEIGHT = 8
+_version_of = operator.attrgetter("_version")
 _epoch = 0
 
 
@@ -24,7 +27,7 @@ class Watch:
     """Of the weights on a GPU, only the `packed` ones are sampled: the others are read where they lie."""
 
     def __init__(self, weights: Sequence[torch.Tensor], packed: Sequence[torch.Tensor]) -> None:
-        self._versioned = [position for position, weight in enumerate(weights) if not weight.is_inference()]
+        self._has_version = [not weight.is_inference() for weight in weights]
         self._samples = native.table([number for weight in weights for number in _sample_spans(weight)])
         self._marks, self._checksum = self._read_marks(weights), self._read_samples()
         self._gpu_samples = DeviceSamples([weight for weight in packed if weight.is_cuda])
@@ -38,8 +41,8 @@ class Watch:
         )
 
     def _read_marks(self, weights: Sequence[torch.Tensor]) -> tuple[int, list[int], list[int]]:
-        addresses = [weight.data_ptr() for weight in weights]
-        return _epoch, addresses, [weights[position]._version for position in self._versioned]
+        versions = map(_version_of, itertools.compress(weights, self._has_version))
+        return _epoch, list(map(torch.Tensor.data_ptr, weights)), list(versions)
 
     def _read_samples(self) -> int:
         return native.checksum(self._samples) if self._samples else 0
