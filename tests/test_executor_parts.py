@@ -10,6 +10,7 @@ import pytest
 
 from autokernel.bench import slots
 from autokernel.bench.families import write_family
+from autokernel.core.evaluation import Evaluation
 from autokernel.core.problem import Problem
 from autokernel.core.progress import Progress
 from autokernel.core.settings import Settings
@@ -27,21 +28,59 @@ H100, A100 = (
 )
 
 
-def test_each_visible_gpu_like_the_first_is_a_slot_of_its_own(monkeypatch):
-    together = threading.Barrier(2, timeout=60)
+def gpu_executor(monkeypatch, evaluate, *gpus, free_gib=80):
+    monkeypatch.setattr(local, "inventory", lambda environment: [made_up.HARDWARE, *gpus])
+    monkeypatch.setattr(local, "has_gpu", lambda: True)
+    monkeypatch.setattr(local, "free_gpu_bytes", lambda environment: free_gib << 30)
+    monkeypatch.setattr(local.Slot, "evaluate", evaluate)
+    executor = local.LocalExecutor(Progress())
+    executor.aim(Aim("cuda"))
+    return closing(executor)
+
+
+def problem_named(name):
+    return Problem(folder=Path(), file=name)
+
+
+def test_each_visible_gpu_like_the_first_has_slots_of_its_own(monkeypatch):
+    together = threading.Barrier(4, timeout=60)
 
     def evaluate(slot, problem, source):
         together.wait()
-        return slot.environment["CUDA_VISIBLE_DEVICES"]
+        return Evaluation(stage=None, reason=slot.environment["CUDA_VISIBLE_DEVICES"])
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,2, 7")
-    monkeypatch.setattr(local, "inventory", lambda environment: [made_up.HARDWARE, H100, A100, H100])
-    monkeypatch.setattr(local.Slot, "evaluate", evaluate)
-    with closing(local.LocalExecutor(Progress())) as executor:
-        executor.aim(Aim("cuda"))
-        futures = [executor.evaluate(None, "") for _ in range(4)]
-        assert sorted(future.result() for future in futures) == ["5", "5", "7", "7"]
-        assert (executor.slots, executor.shares_processor) == (2, False)
+    monkeypatch.setenv("AUTOKERNEL_SLOTS_PER_GPU", "2")
+    with gpu_executor(monkeypatch, evaluate, H100, A100, H100) as executor:
+        futures = [executor.evaluate(problem_named("a"), "") for _ in range(4)]
+        assert sorted(future.result().reason for future in futures) == ["5", "5", "7", "7"]
+        assert (executor.slots, executor.shares_processor) == (4, False)
+
+
+def test_a_small_gpu_has_one_slot(monkeypatch):
+    with gpu_executor(monkeypatch, None, H100, free_gib=6) as executor:
+        assert executor.slots == 1
+
+
+def test_a_problem_returns_to_the_slot_that_knows_it(monkeypatch):
+    monkeypatch.setenv("AUTOKERNEL_SLOTS_PER_GPU", "3")
+    with gpu_executor(
+        monkeypatch, lambda slot, *_: Evaluation(stage=None, reason=str(id(slot))), H100
+    ) as pool:
+        a, b, again = (pool.evaluate(problem_named(name), "").result().reason for name in "aba")
+    assert a == again != b
+
+
+def test_a_lack_of_memory_counts_only_if_it_happens_alone(monkeypatch):
+    rested = []
+
+    def evaluate(slot, problem, source):
+        return Evaluation(stage=None, reason="fits" if len(rested) == 2 else "CUDA out of memory")
+
+    monkeypatch.setenv("AUTOKERNEL_SLOTS_PER_GPU", "2")
+    monkeypatch.setattr(local.Slot, "rest", lambda slot: rested.append(slot))
+    with gpu_executor(monkeypatch, evaluate, H100) as executor:
+        assert executor.evaluate(problem_named("a"), "").result().reason == "fits"
 
 
 def test_only_like_nodes_share_a_kind_and_the_sessions_hardware_is_preferred():

@@ -18,6 +18,7 @@ from autokernel.harness import gpu_timing, pairing, timing
 from autokernel.harness.candidate import FaultError
 from autokernel.harness.evaluate import Harness
 from autokernel.harness.fresh_inputs import Feed
+from autokernel.harness.gpu_lock import GpuLock
 from autokernel.harness.moving_weights import MovingWeights
 from autokernel.harness.peak_memory import peak_bytes
 from autokernel.harness.timekeeper import Leader, time_candidate
@@ -248,24 +249,54 @@ def test_peak_memory_counts_temporaries():
     assert 2 << 20 <= peak_bytes(lambda: x.exp().sin().cos(), CPU) < 3 << 20
 
 
-def test_a_device_has_one_lock_that_its_holder_may_take_again():
-    def is_free(uuid):
-        def try_it():
-            try:
-                with gpu_timing.lock(uuid).acquire(blocking=False):
-                    free.append(uuid)
-            except TimeoutError:
-                pass
+class Taker:
+    """Takes a GPU's lock as another process would, and holds it until it is told to leave."""
 
-        free = []
-        thread = threading.Thread(target=try_it)
-        thread.start()
-        thread.join()
-        return bool(free)
+    def __init__(self, how, uuid="test-a"):
+        self._inside, self._leave = threading.Event(), threading.Event()
+        threading.Thread(target=self._hold, args=(getattr(GpuLock(uuid), how),), daemon=True).start()
 
-    with gpu_timing.lock("test-a"), gpu_timing.lock("test-a"):
-        assert not is_free("test-a") and is_free("test-b")
-    assert is_free("test-a")
+    def _hold(self, held):
+        with held():
+            self._inside.set()
+            self._leave.wait()
+
+    def gets_in(self):
+        return self._inside.wait(30)
+
+    def waits(self):
+        return not self._inside.wait(0.2)
+
+    def leave(self):
+        self._leave.set()
+
+
+def test_checks_share_a_gpu_and_a_timing_has_it_alone():
+    first, second, elsewhere = Taker("shared"), Taker("shared"), Taker("exclusive", "test-b")
+    assert first.gets_in() and second.gets_in() and elsewhere.gets_in()
+    timing = Taker("exclusive")
+    assert timing.waits()
+    late = Taker("shared")
+    assert late.waits()
+    first.leave(), second.leave()
+    assert timing.gets_in() and late.waits()
+    timing.leave()
+    assert late.gets_in()
+    late.leave(), elsewhere.leave()
+
+
+def test_a_check_can_time_and_its_holder_can_take_the_lock_again():
+    lock = GpuLock("test-c")
+    with lock.shared():
+        with lock.exclusive(), lock.exclusive(), lock.shared():
+            other = Taker("shared", "test-c")
+            assert other.waits()
+        assert other.gets_in()
+        other.leave()
+        timing = Taker("exclusive", "test-c")
+        assert timing.waits()
+    assert timing.gets_in()
+    timing.leave()
 
 
 class Scale(torch.nn.Module):

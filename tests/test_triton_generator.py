@@ -18,8 +18,9 @@ from autokernel.core.record import digest
 from autokernel.harness.cases import EXAMPLE
 from autokernel.harness.compare import leaves
 from autokernel.harness.evaluate import Harness
+from autokernel.harness.memory import moved
 from autokernel.harness.reference import Reference
-from autokernel.sandbox.worker import Worker
+from autokernel.sandbox.worker import Worker, WorkerError
 
 pytest.importorskip("triton")
 ATTENTION = "return F.scaled_dot_product_attention(x, y, z, m)"
@@ -213,6 +214,14 @@ def test_tf32_is_used_only_where_the_settings_allow_it(name, tmp_path):
         assert "ieee" not in Generator(path, "triton").source({})
 
 
+def test_an_overlapping_launch_must_wait_for_its_inputs(tmp_path, compiler):
+    path = write_family(tmp_path, "row_sum")
+    assert "launch_pdl" not in Generator(path, "triton", "sm_80").source({})
+    source = Generator(path, "triton", "sm_90").source({})
+    with pytest.raises(WorkerError, match="starts before its inputs are written"):
+        compiler("compile", path, source.replace("tl.extra.cuda.gdc_wait()", "pass"), "sm_90")
+
+
 def test_heads_that_shared_memory_cannot_hold_are_refused(tmp_path):
     with pytest.raises(UnsupportedError, match="shared memory of gfx942"):
         Generator(write_family(tmp_path, "masked_attention", D=1024), "triton", "gfx942")
@@ -254,5 +263,5 @@ def test_each_family_is_right_on_a_gpu(name, tmp_path):
         for case in (EXAMPLE, *reference.cases):
             if trial := reference.trial(case):
                 candidate.load_state_dict(reference.states[case.new_weights])
-                fault = trial.expectation.mismatch(leaves(candidate(*trial.inputs)))
+                fault = trial.expectation.mismatch(leaves(candidate(*moved(trial.inputs, reference.device))))
                 assert fault is None, f"{case.title}: {fault}"

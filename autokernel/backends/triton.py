@@ -83,6 +83,7 @@ def watch(launched: Callable[[], None]) -> Iterator[list[KernelResources]]:
         if not options.get("warmup"):
             launched()
             if binary is not None:
+                _require_wait(binary)
                 binaries[binary.hash] = binary
         return binary
 
@@ -104,6 +105,7 @@ def compile_only(target: str) -> Iterator[list[KernelResources]]:
 
     def run(kernel: Any, *args: Any, **options: Any) -> Any:
         binary = real_run(kernel, *args, **{**options, "warmup": True})
+        _require_wait(binary)
         resources = _resources(binary)
         if over := targets.excess(resources, _grid(kernel, args, options)):
             raise triton.OutOfResources(over.needed, over.limit, f"{over.what} on {target}")
@@ -116,6 +118,15 @@ def compile_only(target: str) -> Iterator[list[KernelResources]]:
     driver = _AbsentGpu(targets.find(target), found)
     with patch.object(triton.runtime.driver, "_active", driver), patch.object(triton.JITFunction, "run", run):
         yield found
+
+
+def _require_wait(binary: Any) -> None:
+    """A check seldom meets this race, and a CUDA graph always does."""
+    if getattr(binary.metadata, "launch_pdl", False) and "griddepcontrol.wait" not in binary.asm["ptx"]:
+        raise ValueError(
+            f"{binary.metadata.name} has launch_pdl=True, so it starts before its inputs are written. "
+            "Call tl.extra.cuda.gdc_wait() before its first load or store"
+        )
 
 
 def _grid(kernel: Any, args: Sequence[Any], options: dict[str, Any]) -> Sequence[int]:

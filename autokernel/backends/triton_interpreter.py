@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton.language.extra import cuda
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
@@ -45,6 +46,7 @@ def mend() -> None:
     _wrap(GridExecutor, "__call__", _launch)
     # Outside debug mode these checks are computed and then dropped.
     interpreter.TritonSemantic.binary_op_sanitize_overflow_impl = lambda *_: None
+    cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None  # its launches never overlap
     triton_libdevice.install()
 
 

@@ -18,8 +18,9 @@ from autokernel.core.profile import Hardware, Placement
 from autokernel.core.record import Record, digest
 from autokernel.harness import gpu_timing
 from autokernel.harness.evaluate import Harness
+from autokernel.harness.gpu_lock import exclusive
 from autokernel.harness.hardware import describe_hardware
-from autokernel.harness.timing import exclusive, stopwatch, turn
+from autokernel.harness.timing import stopwatch, turn
 from autokernel.profiling.machine import measure_ceilings
 from autokernel.sandbox.worker import Worker, WorkerError
 

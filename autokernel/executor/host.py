@@ -18,6 +18,9 @@ class HarnessHost:
     def evaluate(self, problem: Problem, source: str, device: str, target: str | None) -> Evaluation:
         return self._harness_for(target).evaluate(problem.model_copy(update={"device": device}), source)
 
+    def free_gpu_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[0]
+
     def inventory(self) -> list[Hardware]:
         """The processor, then each visible GPU."""
         gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)

@@ -23,6 +23,12 @@ def inventory(environment: Mapping[str, str]) -> list[Hardware]:
         return worker.call("inventory", timeout_s=_INVENTORY_S)
 
 
+def free_gpu_bytes(environment: Mapping[str, str]) -> int:
+    """Of the first visible GPU."""
+    with Worker(_HOST, env=environment_without_secrets(environment)) as worker:
+        return worker.call("free_gpu_bytes", timeout_s=_INVENTORY_S)
+
+
 def crashed(how: str, hardware: Hardware | None) -> Evaluation:
     return Evaluation(stage="smoke", reason=f"its worker crashed twice: {how}", hardware=hardware)
 

@@ -14,6 +14,7 @@ from autokernel.core.profile import Placement
 from autokernel.core.record import digest
 from autokernel.harness import cases
 from autokernel.harness.candidate import Candidate, Source
+from autokernel.harness.gpu_lock import shared
 from autokernel.harness.hardware import describe_hardware
 from autokernel.harness.reference import Reference, cache_budget_bytes
 from autokernel.harness.verdict import Verdict
@@ -60,8 +61,11 @@ class Harness:
         known: dict[str, Any] = {"hardware": describe_hardware(torch.device(device)), "seed": seed}
         code = Source(source, path.resolve() if path else None)
         try:
-            # First, so that it starts while the reference runs.
-            with Candidate(code, interpret=device == "cpu", projects=[problem.folder]) as candidate:
+            with (
+                shared(torch.device(device)),
+                # Before the reference, so that it starts while that runs.
+                Candidate(code, interpret=device == "cpu", projects=[problem.folder]) as candidate,
+            ):
                 reference = self._reference(problem, device, seed, backward)
                 verdict = Verdict(problem, reference, candidate, self._target, self._time_limit_s)
                 first = cases.find(case, reference.cases, reference.axes) if case else None

@@ -1,15 +1,12 @@
-"""The part of the timer that needs a GPU: events, graph replay, the L2 cache and the lock."""
+"""The part of the timer that needs a GPU: events, graph replay and the L2 cache."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from filelock import BaseFileLock, FileLock
 from torch._C import _CudaEventBase as Event  # what torch.cuda.Event wraps; its methods cannot be replaced
 from torch.cuda import current_stream, synchronize
-
-from autokernel.sandbox.folder import lock_folder
 
 
 def drained_seconds(run: Callable[[], object]) -> float:
@@ -75,7 +72,3 @@ def l2_bytes(device: torch.device) -> int:
 def l2_flusher(device: torch.device) -> Callable[[], object]:
     """Reads other data. Writing would leave dirty lines for the timed kernel to write back."""
     return torch.zeros(l2_bytes(device), dtype=torch.float32, device=device).amax
-
-
-def lock(uuid: str) -> BaseFileLock:
-    return FileLock(lock_folder() / f"{uuid}.lock", mode=0o666, is_singleton=True)

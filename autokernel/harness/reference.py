@@ -29,11 +29,12 @@ from autokernel.harness.precision import (
 from autokernel.harness.timekeeper import Leader
 from autokernel.harness.work import Ledger
 
+_GPU_CACHE_PARTS = 24  # of the host's memory: several harnesses serve one GPU
 _KINKS = {"zeros", "constant"}  # where gradients are a matter of convention
 
 
 def cache_budget_bytes(device: torch.device) -> int:
-    return (768 << 20) if device.type == "cpu" else psutil.virtual_memory().total // 8
+    return (768 << 20) if device.type == "cpu" else psutil.virtual_memory().total // _GPU_CACHE_PARTS
 
 
 @dataclass(frozen=True)

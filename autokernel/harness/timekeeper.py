@@ -12,9 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from autokernel.core.measurement import Timing
 from autokernel.harness.candidate import FaultError
+from autokernel.harness.gpu_lock import exclusive
 from autokernel.harness.kit import Kit
 from autokernel.harness.pairing import PLACEMENT_NOISE, ROUNDS_TO_LOSE, Setup
-from autokernel.harness.timing import Contender, Samples, exclusive, paired_speedup, stopwatch, turn
+from autokernel.harness.timing import Contender, Samples, paired_speedup, stopwatch, turn
 from autokernel.sandbox.worker import WorkerError
 
 Ask = Callable[..., Any]  # calls a method of pairing.Race in the worker

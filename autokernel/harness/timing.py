@@ -1,6 +1,5 @@
 """The timer: contenders take turns, and are compared round by round."""
 
-import contextlib
 import functools
 import gc
 import math
@@ -11,6 +10,7 @@ from time import perf_counter  # bound now, before any candidate can replace it
 import torch
 
 from autokernel.harness import gpu_timing
+from autokernel.harness.gpu_lock import exclusive
 from autokernel.runtime.tf32 import tf32_allowed
 
 Contender = Callable[[], object]
@@ -88,13 +88,6 @@ def _wall_seconds(run: Contender) -> float:
     start = perf_counter()
     run()
     return perf_counter() - start
-
-
-def exclusive(device: torch.device | None) -> contextlib.AbstractContextManager[object]:
-    """One timing per GPU at a time, among all processes of this machine. Re-entrant."""
-    if device is None or device.type != "cuda":
-        return contextlib.nullcontext()
-    return gpu_timing.lock(str(torch.cuda.get_device_properties(device).uuid))
 
 
 def tf32_policy() -> str:

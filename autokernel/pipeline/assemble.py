@@ -1,5 +1,6 @@
 """Picks the kernels that make the whole model fastest. A kernel's time alone only orders the trials."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -52,8 +53,8 @@ def assemble(
     with progress.step("Assembling the winners"), Trials(model_path, profile) as trials:
         on_gpu = profile.hardware.device == "cuda"
         first = [h for h in hotspots if h.grain == "fine" or h.id in pinned] or hotspots
-        if on_gpu:  # where a kernel's neighbours do not make it cheaper
-            first = [h for h in first if usable[h.id][0].timing.speedup > 1 or h.id in pinned] or first[-1:]
+        if on_gpu:
+            first = _faster_alone(profile, usable, pinned) or first[-1:]
         selection = _correct_subset(trials, profile, [(h, usable[h.id][0].source) for h in first], progress)
         # Before the kernels race: in a model that waits for launches, their times would not show.
         replayed = selection._replace(replay=True)
@@ -74,6 +75,20 @@ def assemble(
         if on_gpu:
             selection = _yielding_to_inductor(trials, profile, selection, pinned)
     return kernel_files(profile, selection)
+
+
+def _faster_alone(profile: Profile, elites: Mapping[str, Sequence[Elite]], pinned: set[str]) -> list[Hotspot]:
+    """The kernels that beat eager, and the blocks that beat their parts. On a GPU those times carry over."""
+    best_ms = {
+        h.id: h.eager_ms / max(1, elites[h.id][0].timing.speedup if h.id in elites else 1)
+        for h in profile.hotspots
+    }
+    return [
+        h
+        for h in profile.hotspots
+        if h.id in pinned
+        or best_ms[h.id] < min(h.eager_ms, sum(map(best_ms.__getitem__, h.parts)) or math.inf)
+    ]
 
 
 def _yielding_to_inductor(

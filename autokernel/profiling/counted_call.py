@@ -9,8 +9,8 @@ from autokernel.capture.model_file import ModelFile, import_file
 from autokernel.core.problem import Problem
 from autokernel.harness.cases import EXAMPLE
 from autokernel.harness.examples import Examples
+from autokernel.harness.gpu_lock import exclusive, shared
 from autokernel.harness.memory import moved
-from autokernel.harness.timing import exclusive
 
 
 def main(folder: Path) -> None:
@@ -20,14 +20,14 @@ def main(folder: Path) -> None:
     file = ModelFile(problem.path)
     examples = Examples(problem, file, seed=0)
     state = examples.states(file.build())[False]
-    model = import_file(folder / "candidate.py").ModelNew(*file.init_inputs()).to(device).eval()
-    model.load_state_dict(state, strict=False)
-    # Both are moved here, so that no copy is among the launches, and a call may write to its own.
-    warming, counted = (moved(examples.draw(EXAMPLE)[1], device) for _ in range(2))
-    with exclusive(device):
+    model = import_file(folder / "candidate.py").ModelNew(*file.init_inputs()).eval()
+    with shared(device):
+        model.to(device).load_state_dict(state, strict=False)
+        # Both are moved here, so that no copy is among the launches, and a call may write to its own.
+        warming, counted = (moved(examples.draw(EXAMPLE)[1], device) for _ in range(2))
         model(*warming)  # builds, tunes and packs
         torch.cuda.synchronize()
-        with torch.cuda.profiler.profile():
+        with exclusive(device), torch.cuda.profiler.profile():
             model(*counted)
             torch.cuda.synchronize()
 

@@ -7,8 +7,9 @@ import torch
 
 from autokernel.core.profile import Ceilings
 from autokernel.harness import gpu_timing
+from autokernel.harness.gpu_lock import exclusive
 from autokernel.harness.tf32 import tf32_matmuls
-from autokernel.harness.timing import Contender, exclusive, turn
+from autokernel.harness.timing import Contender, turn
 
 _COPY_BYTES = 1 << 30
 _CACHED_COPIES = 50

@@ -13,7 +13,8 @@ from autokernel.capture.graphs import CapturedGraph
 from autokernel.capture.regions import Region
 from autokernel.capture.replay import Replay
 from autokernel.core.profile import GpuActivity
-from autokernel.harness.timing import Contender, exclusive, interleave
+from autokernel.harness.gpu_lock import exclusive
+from autokernel.harness.timing import Contender, interleave
 from autokernel.profiling import gpu_trace
 
 _SECONDS = 4

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from .gpu_steps import GpuStep
 from .link import link
-from .program import Program
+from .program import Library, Program
 from .sharing import shared
 from .sizes import named_axes
 from .stages import Values, make_stages
@@ -21,6 +22,8 @@ class Executable:
     def __init__(self, program: Program, shares_prepared: bool = False) -> None:
         linked = link(program)
         self.program, self._shares_prepared = program, shares_prepared
+        functions = (step.function for step in (*linked.prepare, *linked.steps) if isinstance(step, Library))
+        self.gpu_steps = [function for function in functions if isinstance(function, GpuStep)]
         self._sizes = named_axes(program.inputs, program.buffers)
         made = {name for step in linked.prepare for name in step.writes}
         used = {name for step in linked.steps for name in step.reads}.union(program.outputs)

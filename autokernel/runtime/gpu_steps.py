@@ -1,8 +1,11 @@
 """Runs Triton and CUDA steps: lays out the operands, allocates the results beside them, and launches."""
 
+import contextlib
+import importlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -58,7 +61,11 @@ def _realigned(tensor: torch.Tensor, layout: Buffer) -> torch.Tensor:
 class TritonStep(GpuStep):
     def __init__(self, step: Launch, layouts: Sequence[Buffer]) -> None:
         super().__init__(step.reads, layouts)
-        self.step = step
+        self.step, self._dtypes = step, [layout.dtype for layout in layouts]
+
+    def compile(self) -> None:
+        """For the current device. Triton takes a dtype for an aligned pointer."""
+        self.step.kernel.warmup(*self._dtypes, grid=tuple(self.step.grid), **self.step.options)
 
     def launch(self, device: torch.device, reads: list[torch.Tensor], writes: list[torch.Tensor]) -> None:
         step = self.step
@@ -77,12 +84,12 @@ class CudaStep(GpuStep):
                 )
         if not 0 <= step.shared_bytes < 2**31:
             raise ValueError(f"{step.name} asks for {step.shared_bytes} bytes of shared memory")
-        self.step, self._source, self._operands = step, source, len(layouts)
+        self.step, self.source, self._operands = step, source, len(layouts)
         self.is_empty = not math.prod(step.grid)
         self._launchers: dict[torch.device, cuda_driver.Launcher] = {}
 
     def binary(self, architecture: str) -> Binary:
-        binary = build_cuda(self._source, architecture)
+        binary = build_cuda(self.source, architecture)
         binary.check_signature(self.step.name, self._operands + len(self.step.sizes))
         return binary
 
@@ -97,6 +104,20 @@ class CudaStep(GpuStep):
             )
         pointers = [tensor.data_ptr() for tensor in (*reads, *writes)]
         self._launchers[device](current_stream(device), [*pointers, *step.sizes])
+
+
+def build_together(steps: Sequence[GpuStep], device: torch.device) -> None:
+    """On all cores, for the current device. A step that fails here says why at its launch."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for step in {each.source: each for each in steps if isinstance(each, CudaStep)}.values():
+            pool.submit(step.binary, architecture_of(device))
+        if in_triton := [step for step in steps if isinstance(step, TritonStep)]:
+            triton = importlib.import_module("triton")
+            with triton.AsyncCompileMode(pool, ignore_errors=True):
+                for each in in_triton:
+                    if type(each.step.kernel) is triton.JITFunction:  # an autotuner needs real tensors
+                        with contextlib.suppress(Exception):
+                            each.compile()
 
 
 def architecture_of(device: torch.device) -> str:

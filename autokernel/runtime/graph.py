@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .executable import Binding, Executable
+from .gpu_steps import build_together
 from .link import build_side_by_side
 from .miss import Miss, MissWarning
 from .program import Program
@@ -35,6 +36,7 @@ class GraphProgram:
     ) -> None:
         build_side_by_side(program)
         self._executable = Executable(program, shares_prepared=True)
+        self._unbuilt = self._executable.gpu_steps
         self._arguments, self._conditions = arguments, conditions
         self._inputs, self._weights, self._written = (
             [arguments.index(name) for name in names] for names in (program.inputs, program.weights, written)
@@ -99,6 +101,9 @@ class GraphProgram:
     def _run_on_gpu(self, gpu: torch.device, inputs: list[Any], weights: list[Any]) -> Sequence[Any]:
         if torch.cuda.is_current_stream_capturing():  # the caller is recording a graph of its own
             return self._executable(inputs, weights)
+        if self._unbuilt:
+            build_together(self._unbuilt, gpu)
+            self._unbuilt = []
         binding = self._executable.bind(weights, ask_gpu=True)
         launch = functools.partial(self._executable.run, binding)
         if not self._replay:

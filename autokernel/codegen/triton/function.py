@@ -45,6 +45,16 @@ class KernelWriter(TileEmitter):
         return Function(text, PrintedStep(self._kernel, launch))
 
 
+def overlapping(function: Function) -> Function:
+    """The kernel may be launched while the one before it runs. It touches no memory until that has ended."""
+    if function.is_library:
+        return function
+    decorator, head, body = function.text.split("\n", 2)
+    waits = indented(["tl.extra.cuda.gdc_wait()", "tl.extra.cuda.gdc_launch_dependents()"], INDENT)
+    launch = function.step.declaration.removesuffix("})") + ", 'launch_pdl': True})"
+    return Function("\n".join([decorator, head, *waits, body]), replace(function.step, declaration=launch))
+
+
 def digits(number: str, **counts: int) -> Mapping[str, str]:
     """The text of each digit of `number`, in a system with these bases. The last changes fastest."""
     texts = {}

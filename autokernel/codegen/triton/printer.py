@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from autokernel.backends.targets import Target
 from autokernel.codegen.candidate import Printed
+from autokernel.codegen.gpu.function import knob
 from autokernel.codegen.gpu.printing import Language
 from autokernel.codegen.kernels import Kernel
 from autokernel.codegen.triton import attention, maps, matmul, tiling
-from autokernel.core.knob import Choices
+from autokernel.codegen.triton.function import overlapping
+from autokernel.core.knob import Choices, Knob
 
 _TRITON = Language(
     tiling.knobs,
@@ -17,9 +19,17 @@ _TRITON = Language(
     matmul.print_product,
     attention.print_attention,
 )
-knobs = _TRITON.knobs
+_OLDEST_TO_OVERLAP = 90
+
+
+def knobs(kernels: Sequence[Kernel], target: Target) -> list[Knob]:
+    can_overlap = target.is_nvidia and target.capability >= _OLDEST_TO_OVERLAP
+    launches = knob("launches", "fusion", [*["overlapping"] * can_overlap, "in_turn"])
+    return [*_TRITON.knobs(kernels, target), launches]
 
 
 def print_kernels(kernels: Sequence[Kernel], choices: Choices, target: Target) -> Printed:
     functions = _TRITON.functions(kernels, choices, target)
+    if choices["launches"] == "overlapping":
+        functions = list(map(overlapping, functions))
     return Printed("\n\n\n".join(each.text for each in functions), [each.step for each in functions], {})
