@@ -1,1 +1,1 @@
-"""The built-in generator: from a problem's graph to C++ or Triton."""
+"""The built-in generator: from a problem's graph to C++, Triton or CUDA."""

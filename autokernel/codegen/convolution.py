@@ -5,6 +5,14 @@ from dataclasses import dataclass
 from autokernel.codegen.expr import Expr
 from autokernel.codegen.kernels import Contraction, Nest
 
+_MIN_LINE = 8  # pixels
+_MAX_WINDOW = 2048  # elements that are summed in one chain, and whose weights stay in the cache
+
+
+def suits_lines(width: int, window: int) -> bool:
+    """Whether a convolution can gain by running line by line, and not as a blocked product."""
+    return width >= _MIN_LINE and window <= _MAX_WINDOW
+
 
 @dataclass(frozen=True)
 class Axis:

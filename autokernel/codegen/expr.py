@@ -1,6 +1,7 @@
 """Scalar expressions over loop variables. Equal expressions are one object, which gives CSE for free."""
 
 import itertools
+import math
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,10 @@ from typing import Any, Literal
 from autokernel.codegen.size import Size
 
 Kind = Literal["float", "int", "bool"]
+
+# By the `attr` of a reduction: the operation that combines two terms, and the term that changes nothing.
+COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+IDENTITIES = {"sum": 0.0, "prod": 1.0, "max": -math.inf, "min": math.inf}
 
 _serials = itertools.count()
 _interned: "weakref.WeakValueDictionary[tuple[object, ...], Expr]" = weakref.WeakValueDictionary()
@@ -84,3 +89,7 @@ def walk(*roots: Expr) -> Iterator[Expr]:
             seen.add(expr)
             yield expr
             pending.extend(reversed(expr.args))
+
+
+def reductions(*roots: Expr) -> list[Expr]:
+    return [expr for expr in walk(*roots) if expr.op == "reduce"]

@@ -1,12 +1,13 @@
 """Integer arithmetic on loop variables, simplified by their ranges, so that views cost nothing."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from autokernel.codegen.expr import Expr, const, make
+from autokernel.codegen.expr import Expr, const, make, walk
 from autokernel.codegen.size import common_factor, divide, surely_less
 from autokernel.core.errors import UnsupportedError
+from autokernel.runtime.memory import strides_of
+from autokernel.runtime.program import Buffer
 
 Terms = list[tuple[Expr, int]]
 INDEX_OPS = frozenset({"var", "affine", "floordiv", "mod", "checked"})
@@ -108,7 +109,8 @@ def checked(value: Expr, size: int) -> Expr:
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    """Those that the runtime gives a buffer which declares none."""
+    return strides_of(Buffer(shape))
 
 
 def unflatten(address: Expr, shape: Sequence[int], strides: Sequence[int] | None = None) -> list[Expr]:
@@ -136,6 +138,12 @@ def stride_along(index: Expr, variable: Expr) -> int | None:
     if any(variable in atom.free and atom is not variable for atom, _ in terms):
         return None
     return dict(terms).get(variable, 0)
+
+
+def divisors(expr: Expr, variable: Expr) -> set[int]:
+    """The factors of its extent by which `expr` divides `variable`."""
+    divisions = (part for part in walk(expr) if part.op in ("floordiv", "mod") and part.args[0] is variable)
+    return {part.attr for part in divisions if variable.attr % part.attr == 0}
 
 
 def _divide(index: Expr, divisor: int) -> tuple[Expr, Expr]:

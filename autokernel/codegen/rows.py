@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from autokernel.codegen import index
-from autokernel.codegen.expr import Expr, var, walk
+from autokernel.codegen.expr import Expr, reductions, var, walk
 from autokernel.codegen.kernels import Map, loads
 from autokernel.codegen.rewrite import Lanes, substitution
 
@@ -33,30 +33,29 @@ def runs_along(body: Expr, variable: Expr, widest: int = 1) -> bool:
 
 def has_row_reductions(kernel: Map) -> bool:
     """Whether splitting a row would repeat a reduction."""
-    return any(expr.op == "reduce" and kernel.axes[1] not in expr.free for expr in walk(kernel.body))
+    return any(kernel.axes[1] not in expr.free for expr in reductions(kernel.body))
 
 
 def reductions_want_the_lanes(kernel: Map) -> bool:
     column = kernel.axes[-1]
     return any(
-        expr.op == "reduce"
-        and column in expr.free
+        column in expr.free
         and not runs_along(expr, column, MAX_STRIDE if expr.args[0].attr < _SHORT_WINDOW else 1)
         and runs_along(expr.args[1], expr.args[0])
-        for expr in walk(kernel.body)
+        for expr in reductions(kernel.body)
     )
 
 
 def merge_axes(kernel: Map, first_column_axis: int) -> Map:
+    return with_loops(kernel, kernel.axes[:first_column_axis], kernel.axes[first_column_axis:])
+
+
+def with_loops(kernel: Map, *loops: Sequence[Expr]) -> Map:
+    """The same Map with one axis for each of `loops`, which share its axes among them."""
+    axes = tuple(var(math.prod(axis.attr for axis in loop)) for loop in loops)
     mapping: dict[Expr, Expr] = {}
-
-    def merge(axes: Sequence[Expr]) -> Expr:
-        extents = [axis.attr for axis in axes]
-        merged = var(math.prod(extents))
-        mapping.update(zip(axes, index.unflatten(merged, extents), strict=True))
-        return merged
-
-    axes = merge(kernel.axes[:first_column_axis]), merge(kernel.axes[first_column_axis:])
+    for merged, loop in zip(axes, loops, strict=True):
+        mapping.update(zip(loop, index.unflatten(merged, [axis.attr for axis in loop]), strict=True))
     rewrite = substitution(mapping)
     return Map(kernel.target, axes, rewrite(kernel.address), rewrite(kernel.body))
 

@@ -2,9 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
-
-import torch
 
 from autokernel.codegen import index
 from autokernel.codegen.expr import Expr, const, make, var
@@ -14,6 +11,7 @@ from autokernel.codegen.lowering.builder import (
     Definition,
     Operand,
     Point,
+    Result,
     require,
     require_fixed,
     rule,
@@ -26,7 +24,7 @@ from autokernel.codegen.lowering.reductions import reduce
 @rule("_scaled_dot_product_flash_attention_for_cpu")
 def _attention(
     builder: Builder,
-    result: torch.Tensor,
+    result: Result,
     query: Operand,
     key: Operand,
     value: Operand,
@@ -42,7 +40,6 @@ def _attention(
     )
     images, heads, rows, depth = query.shape
     keys, columns = value.shape[2:]
-
     factor = float(depth) ** -0.5 if scale is None else scale
     require_fixed([depth], "attention heads")
     if rows == 1 and not causal and not builder.for_gpu:
@@ -119,7 +116,7 @@ def _one_query(
 @rule("_scaled_dot_product_flash_attention")
 def _flash_attention(
     builder: Builder,
-    result: torch.Tensor,
+    result: Result,
     query: Operand,
     key: Operand,
     value: Operand,
@@ -128,7 +125,7 @@ def _flash_attention(
     _debug: bool = False,
     *,
     scale: float | None = None,
-) -> Any:
+) -> Definition:
     require(not causal or query.shape[2] == key.shape[2], "causal attention that is aligned to the last key")
     return _attention(builder, result, query, key, value, dropout, causal, scale=scale)
 
@@ -136,7 +133,7 @@ def _flash_attention(
 @rule("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
 def _biased_attention(
     builder: Builder,
-    result: torch.Tensor,
+    result: Result,
     query: Operand,
     key: Operand,
     value: Operand,
@@ -147,5 +144,5 @@ def _biased_attention(
     _debug: bool = False,
     *,
     scale: float | None = None,
-) -> Any:
+) -> Definition:
     return _attention(builder, result, query, key, value, dropout, causal, attn_mask=bias, scale=scale)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -33,6 +33,19 @@ class Operand:
         own = point[len(point) - len(self.shape) :]
         strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
         return self.tensor.load(index.dot(own, strides, self.offset))
+
+
+@dataclass(frozen=True)
+class Result:
+    """The layout that torch gives an operator's result, in the generator's sizes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
 
 class Builder:
@@ -74,14 +87,16 @@ class Builder:
         return result
 
 
-# A rule gets the builder, the operator's (first) result as a fake tensor, and the operator's arguments with
-# an Operand for each tensor. It defines the results in order; those that it leaves out must not be used.
+# A rule gets the builder, the operator's first Result, and the operator's arguments with an Operand for each
+# tensor. It defines the results in order; those that it leaves out must not be used.
 Rule = Callable[..., Definition | tuple[Definition, ...]]
 RULES: dict[str, Rule] = {}
+_SomeRule = TypeVar("_SomeRule", bound=Rule)
 
 
-def rule(*operators: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(*operators: str) -> Callable[[_SomeRule], _SomeRule]:
+    def register(function: _SomeRule) -> _SomeRule:
+        assert RULES.keys().isdisjoint(operators), "the order of imports would choose between two rules"
         RULES.update(dict.fromkeys(operators, function))
         return function
 

@@ -3,19 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-
 from autokernel.codegen import index
 from autokernel.codegen.expr import Expr, make, var
-from autokernel.codegen.kernels import Contraction, Pack, Softmax, Tensor
-from autokernel.codegen.lowering.builder import (
-    Builder,
-    Definition,
-    Operand,
-    Point,
-    require,
-    rule,
-)
+from autokernel.codegen.kernels import Contraction, Pack, Phases, Softmax, Tensor
+from autokernel.codegen.lowering.builder import Builder, Definition, Operand, Point, Result, require, rule
 from autokernel.codegen.lowering.pointwise import apply
 
 
@@ -34,8 +25,12 @@ def contract(
     right: Tensor,
     run: int,
     softmax: Callable[[Expr, Expr], Softmax] | None = None,
+    phases: Callable[[Expr, Expr], Phases] | None = None,
 ) -> Operand:
-    """The product of shape (batches, rows, columns). left(batch, row, k) is contiguous in runs of `run`."""
+    """The product of shape (batches, rows, columns). left(batch, row, k) is contiguous in runs of `run`.
+
+    `softmax` gets the variables of the batch and the row, and `phases` those of the row and the segment.
+    """
     result = builder.tensor(shape, dtype=right.dtype)
     batch, row, column = point = [var(size) for size in shape]
     segment, depth = var(right.shape[1] // run), var(run)
@@ -53,14 +48,15 @@ def contract(
         address=index.dot(point, result.strides),
         body=hole,
         softmax=softmax and softmax(batch, row),
+        phases=phases and phases(row, segment),
     )
     builder.kernels.append(kernel)
     return result
 
 
 @rule("mm", "bmm")
-def _product(builder: Builder, result: torch.Tensor, left: Operand, right: Operand) -> Operand:
-    require(result.is_floating_point(), f"products of {result.dtype}")
+def _product(builder: Builder, result: Result, left: Operand, right: Operand) -> Operand:
+    require(result.dtype.is_floating_point, f"products of {result.dtype}")
     batches, rows, columns = (1, *result.shape)[-3:]
     depth = left.shape[-1]
     # The scheduler drops this copy where the rows can be read in place.
@@ -73,7 +69,7 @@ def _product(builder: Builder, result: torch.Tensor, left: Operand, right: Opera
 @rule("addmm", "baddbmm")
 def _biased_product(
     builder: Builder,
-    result: torch.Tensor,
+    result: Result,
     bias: Operand,
     left: Operand,
     right: Operand,
@@ -86,7 +82,7 @@ def _biased_product(
         return value if factor == 1 else apply("mul", value, factor)
 
     def define(point: Point) -> Expr:
-        term = scaled(product(point), alpha)  # type: ignore[operator]
+        term = scaled(product(point), alpha)
         return apply("add", term, scaled(bias(point), beta)) if beta else term
 
     return define

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import torch
-
 from autokernel.codegen import index
 from autokernel.codegen.convolution import Axis, Convolution
 from autokernel.codegen.expr import Expr, make, var
@@ -13,14 +11,16 @@ from autokernel.codegen.lowering.builder import (
     Definition,
     Operand,
     Point,
-    padded,
+    Result,
     per_axis,
     require,
     rule,
 )
 from autokernel.codegen.lowering.contractions import contract, pack
 from autokernel.codegen.lowering.pointwise import apply
-from autokernel.codegen.lowering.reductions import reduce, window_point
+from autokernel.codegen.lowering.reductions import reduce
+from autokernel.codegen.lowering.transposed import transposed_convolution
+from autokernel.codegen.lowering.windows import as_images, padded_channels_last, window_point
 
 _MIN_GROUP_COLUMNS = 4  # with fewer outputs per group, vectors run better along the channels
 
@@ -28,7 +28,7 @@ _MIN_GROUP_COLUMNS = 4  # with fewer outputs per group, vectors run better along
 @rule("convolution")
 def _convolution(
     builder: Builder,
-    result: torch.Tensor,
+    result: Result,
     source: Operand,
     weight: Operand,
     bias: Operand | None,
@@ -39,25 +39,35 @@ def _convolution(
     _output_padding: Sequence[int],
     groups: int,
 ) -> Definition:
-    require(not transposed and result.is_floating_point(), "transposed or integer convolutions")
+    require(result.dtype.is_floating_point, "integer convolutions")
+    stride, padding, dilation = (per_axis(values, result.ndim - 2) for values in (stride, padding, dilation))
+    lower = transposed_convolution if transposed else _ordinary_convolution
+    convolved = lower(builder, result, source, weight, stride, padding, dilation, groups)
+    return lambda point: apply("add", convolved(point), bias([point[1]])) if bias else convolved(point)
+
+
+def _ordinary_convolution(
+    builder: Builder,
+    result: Result,
+    source: Operand,
+    weight: Operand,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Definition:
     outputs, group_inputs, *window = weight.shape
     group_outputs = outputs // groups
-    padding, dilation = per_axis(padding, len(window)), per_axis(dilation, len(window))
     depthwise = groups > 1 and group_inputs == group_outputs == 1
     narrow_groups = groups > 1 and group_outputs < _MIN_GROUP_COLUMNS
     fixed = all(type(size) is int for size in source.shape[1:])
     if not builder.for_gpu and fixed and len(window) <= 2 and (depthwise or not narrow_groups):
-        axes = map(Axis, source.shape[2:], window, per_axis(stride, len(window)), padding, dilation)
-        return biased(_sliding(builder, source, weight, [*axes], groups, depthwise), bias)
-
-    def pad_channels_last(point: Point) -> Expr:
-        place = [
-            index.shift(position, -margin) for position, margin in zip(point[1:-1], padding, strict=True)
-        ]
-        return padded(source, [point[0], point[-1], *place], 0.0)
+        axes = map(Axis, source.shape[2:], window, stride, padding, dilation)
+        return _sliding(builder, source, weight, [*axes], groups, depthwise)
 
     extents = [size + 2 * margin for size, margin in zip(source.shape[2:], padding, strict=True)]
-    staged = builder.map(pad_channels_last, [source.shape[0], *extents, source.shape[1]], dtype=result.dtype)
+    staged = padded_channels_last(builder, source, [-margin for margin in padding], extents)
+    pixels = [result.shape[0], *result.shape[2:]]
 
     def sample(image: Expr, pixel: Point, offsets: Point, group: Expr, channel: Expr) -> Expr:
         place = window_point(pixel, offsets, stride, (0,), dilation)
@@ -67,10 +77,6 @@ def _convolution(
         *offsets, channel = variables = [var(size) for size in (*window, group_inputs)]
         value = sample(point[0], point[2:], offsets, index.floordiv(point[1], group_outputs), channel)
         return reduce("sum", variables, apply("mul", value, filters([*offsets, channel, point[1]])))
-
-    def through_product(point: Point) -> Expr:
-        group, column = index.unflatten(point[1], [groups, group_outputs])
-        return product([group, index.dot([point[0], *point[2:]], index.contiguous_strides(pixels)), column])
 
     def tap(k: Expr) -> Point:
         """The offsets in the window, then the channel."""
@@ -93,14 +99,10 @@ def _convolution(
         filters = builder.map(
             lambda point: weight([point[-1], point[-2], *point[:-2]]), [*window, group_inputs, outputs]
         )
-        convolved = direct
-    else:
-        pixels = [result.shape[0], *result.shape[2:]]
-        run = group_inputs * (window[-1] if groups == 1 and dilation[-1] == 1 else 1)
-        packed = pack(builder, (groups, math.prod(window) * group_inputs, group_outputs), right)
-        product = contract(builder, (groups, math.prod(pixels), group_outputs), left, packed, run)
-        convolved = through_product
-    return biased(convolved, bias)
+        return direct
+    run = group_inputs * (window[-1] if groups == 1 and dilation[-1] == 1 else 1)
+    packed = pack(builder, (groups, math.prod(window) * group_inputs, group_outputs), right)
+    return as_images(contract(builder, (groups, math.prod(pixels), group_outputs), left, packed, run), pixels)
 
 
 def _sliding(
@@ -147,13 +149,4 @@ def _sliding(
         depthwise=depthwise,
     )
     builder.kernels.append(kernel)
-
-    def define(point: Point) -> Expr:
-        group, column = index.unflatten(point[1], [batches, columns])
-        return product([group, index.dot([point[0], *point[2:]], index.contiguous_strides(pixels)), column])
-
-    return define
-
-
-def biased(convolved: Definition, bias: Operand | None) -> Definition:
-    return lambda point: apply("add", convolved(point), bias([point[1]])) if bias else convolved(point)
+    return as_images(product, pixels)

@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from autokernel.codegen import index
 from autokernel.codegen.expr import Expr, branch, const, make
 from autokernel.codegen.kernels import KINDS
@@ -14,6 +12,7 @@ from autokernel.codegen.lowering.builder import (
     Definition,
     Operand,
     Point,
+    Result,
     element,
     padded,
     require,
@@ -29,7 +28,7 @@ def _replaced(point: Point, axis: int, position: Expr) -> list[Expr]:
 
 
 @rule("cat")
-def _concatenate(_: Builder, result: torch.Tensor, parts: Sequence[Operand], axis: int = 0) -> Definition:
+def _concatenate(_: Builder, result: Result, parts: Sequence[Operand], axis: int = 0) -> Definition:
     starts = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
 
     def define(point: Point) -> Expr:
@@ -45,9 +44,7 @@ def _concatenate(_: Builder, result: torch.Tensor, parts: Sequence[Operand], axi
 
 
 @rule("constant_pad_nd")
-def _pad(
-    _: Builder, result: torch.Tensor, source: Operand, margins: Sequence[int], fill: float = 0
-) -> Definition:
+def _pad(_: Builder, result: Result, source: Operand, margins: Sequence[int], fill: float = 0) -> Definition:
     before = [*[0] * (result.ndim - len(margins) // 2), *reversed(margins[::2])]
     return lambda point: padded(
         source, [index.shift(p, -b) for p, b in zip(point, before, strict=True)], fill
@@ -55,7 +52,7 @@ def _pad(
 
 
 @rule("flip")
-def _flip(_: Builder, result: torch.Tensor, source: Operand, axes: Sequence[int]) -> Definition:
+def _flip(_: Builder, result: Result, source: Operand, axes: Sequence[int]) -> Definition:
     flipped = {axis % max(1, result.ndim) for axis in axes}
     return lambda point: source(
         [
@@ -66,26 +63,24 @@ def _flip(_: Builder, result: torch.Tensor, source: Operand, axes: Sequence[int]
 
 
 @rule("embedding")
-def _embedding(_: Builder, result: torch.Tensor, table: Operand, rows: Operand, *_args: Any) -> Definition:
+def _embedding(_: Builder, result: Result, table: Operand, rows: Operand, *_args: Any) -> Definition:
     return lambda point: table([index.checked(rows(point[:-1]), table.shape[0]), point[-1]])
 
 
 @rule("gather")
-def _gather(_: Builder, result: torch.Tensor, source: Operand, axis: int, positions: Operand) -> Definition:
+def _gather(_: Builder, result: Result, source: Operand, axis: int, positions: Operand) -> Definition:
     return lambda point: source(_replaced(point, axis, index.checked(positions(point), source.shape[axis])))
 
 
 @rule("index_select")
-def _select(_: Builder, result: torch.Tensor, source: Operand, axis: int, positions: Operand) -> Definition:
+def _select(_: Builder, result: Result, source: Operand, axis: int, positions: Operand) -> Definition:
     return lambda point: source(
         _replaced(point, axis, index.checked(positions([point[axis]]), source.shape[axis]))
     )
 
 
 @rule("index", "_unsafe_index")
-def _index(
-    _: Builder, result: torch.Tensor, source: Operand, indices: Sequence[Operand | None]
-) -> Definition:
+def _index(_: Builder, result: Result, source: Operand, indices: Sequence[Operand | None]) -> Definition:
     given = {axis: positions for axis, positions in enumerate(indices) if positions is not None}
     require(all(positions.kind == "int" for positions in given.values()), "indexing by a mask")
     rank = max(len(positions.shape) for positions in given.values())

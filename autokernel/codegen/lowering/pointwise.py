@@ -3,14 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from autokernel.codegen.expr import Expr, Kind, cast, const, make
 from autokernel.codegen.kernels import KINDS
-from autokernel.codegen.lowering.builder import Builder, Definition, Operand, Point, element, require, rule
+from autokernel.codegen.lowering.builder import (
+    Builder,
+    Definition,
+    Operand,
+    Point,
+    Result,
+    element,
+    require,
+    rule,
+)
 
 _RANK: list[Kind] = ["bool", "int", "float"]
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
+_FLOAT_FUNCTIONS = ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos")
 _MAX_EXPANDED_POWER = 8
 _MISH_IS_LINEAR = 20
 
@@ -30,7 +38,7 @@ def _kind_of(argument: Any) -> Kind:
 
 def _elementwise(name: str, formula: Callable[..., Expr], only: Kind | None = None) -> None:
     @rule(name)
-    def lower(_: Builder, result: torch.Tensor, *args: Any, rounding_mode: str | None = None) -> Definition:
+    def lower(_: Builder, result: Result, *args: Any, rounding_mode: str | None = None) -> Definition:
         kind = KINDS[result.dtype]
         require(rounding_mode is None, f"{name} with rounding")
         require(only in (None, kind), f"{name} on {result.dtype}")
@@ -43,28 +51,14 @@ def _primitive(op: str) -> Callable[..., Expr]:
 
 def _comparison(op: str) -> None:
     @rule(op)
-    def lower(_: Builder, result: torch.Tensor, left: Any, right: Any) -> Definition:
+    def lower(_: Builder, result: Result, left: Any, right: Any) -> Definition:
         kind = max(_kind_of(left), _kind_of(right), "int", key=_RANK.index)
         return lambda point: make(op, "bool", element(left, point, kind), element(right, point, kind))
 
 
 for _name in ("mul", "neg", "maximum", "minimum"):
     _elementwise(_name, _primitive(_name))
-for _name in (
-    "div",
-    "abs",
-    "sqrt",
-    "exp",
-    "log",
-    "tanh",
-    "erf",
-    "sin",
-    "cos",
-    "log1p",
-    "expm1",
-    "floor",
-    "ceil",
-):
+for _name in (*_FLOAT_FUNCTIONS, "div", "abs", "floor", "ceil"):
     _elementwise(_name, _primitive(_name), only="float")
 for _name in ("and", "or", "not"):
     _elementwise(f"logical_{_name}", _primitive(_name))
@@ -91,7 +85,7 @@ _elementwise("mish", _mish, only="float")
 
 def _scaled_sum(op: str) -> None:
     @rule(op)
-    def lower(_: Builder, result: torch.Tensor, left: Any, right: Any, alpha: float = 1) -> Definition:
+    def lower(_: Builder, result: Result, left: Any, right: Any, alpha: float = 1) -> Definition:
         kind = KINDS[result.dtype]
 
         def define(point: Point) -> Expr:
@@ -106,8 +100,8 @@ _scaled_sum("sub")
 
 
 @rule("pow")
-def _power(_: Builder, result: torch.Tensor, base: Any, exponent: Any) -> Definition:
-    require(result.is_floating_point(), f"pow on {result.dtype}")
+def _power(_: Builder, result: Result, base: Any, exponent: Any) -> Definition:
+    require(result.dtype.is_floating_point, f"pow on {result.dtype}")
 
     def define(point: Point) -> Expr:
         x = element(base, point, "float")
@@ -124,7 +118,7 @@ def _power(_: Builder, result: torch.Tensor, base: Any, exponent: Any) -> Defini
 @rule("_native_batch_norm_legit_no_training")
 def _batch_norm(
     builder: Builder,
-    _: torch.Tensor,
+    _: Result,
     source: Operand,
     weight: Operand | None,
     bias: Operand | None,
@@ -149,7 +143,7 @@ def _batch_norm(
 
 
 @rule("where")
-def _where(_: Builder, result: torch.Tensor, condition: Operand, chosen: Any, otherwise: Any) -> Definition:
+def _where(_: Builder, result: Result, condition: Operand, chosen: Any, otherwise: Any) -> Definition:
     kind = KINDS[result.dtype]
     return lambda point: make(
         "where",
@@ -161,27 +155,25 @@ def _where(_: Builder, result: torch.Tensor, condition: Operand, chosen: Any, ot
 
 
 @rule("clone", "_to_copy", "convert_element_type")
-def _convert(_: Builder, result: torch.Tensor, source: Operand, *_args: Any, **_options: Any) -> Definition:
+def _convert(_: Builder, result: Result, source: Operand, *_args: Any, **_options: Any) -> Definition:
     return source
 
 
 @rule("copy")
-def _copy(_: Builder, result: torch.Tensor, _old: Operand, source: Operand, *_args: Any) -> Definition:
+def _copy(_: Builder, result: Result, _old: Operand, source: Operand, *_args: Any) -> Definition:
     return source
 
 
 @rule("full", "full_like")
-def _full(_: Builder, result: torch.Tensor, _shape: Any, value: float, **_options: Any) -> Definition:
+def _full(_: Builder, result: Result, _shape: Any, value: float, **_options: Any) -> Definition:
     return lambda point: const(value, KINDS[result.dtype])
 
 
 @rule("scalar_tensor")
-def _scalar(_: Builder, result: torch.Tensor, value: float, **_options: Any) -> Definition:
+def _scalar(_: Builder, result: Result, value: float, **_options: Any) -> Definition:
     return lambda point: const(value, KINDS[result.dtype])
 
 
 @rule("iota")
-def _iota(
-    _: Builder, result: torch.Tensor, _length: int, *, start: int, step: int, **_options: Any
-) -> Definition:
+def _iota(_: Builder, result: Result, _length: int, *, start: int, step: int, **_options: Any) -> Definition:
     return lambda point: apply("add", apply("mul", point[0], step), start)

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Sequence
 
-import torch
-
 from autokernel.codegen import index
-from autokernel.codegen.expr import Expr, branch, const, var
+from autokernel.codegen.expr import IDENTITIES, Expr, branch, const, var
 from autokernel.codegen.lowering.builder import (
     Builder,
     Definition,
     Operand,
     Point,
+    Result,
     padded,
     per_axis,
     require,
@@ -19,9 +18,8 @@ from autokernel.codegen.lowering.builder import (
     rule,
 )
 from autokernel.codegen.lowering.pointwise import apply
-from autokernel.codegen.lowering.reductions import reduce, window_point
-
-_FILLS = {"max": -math.inf, "sum": 0.0}
+from autokernel.codegen.lowering.reductions import reduce
+from autokernel.codegen.lowering.windows import window_point
 
 
 def _pool(
@@ -38,12 +36,12 @@ def _pool(
     margins = per_axis(padding, rank)
     if margins[-1] and source.strides[-1] == 1 and not builder.for_gpu:
         # Vectors would cross the border, so it is tested once for each element and not for each window.
-        source, margins = _with_margins(builder, source, margins, _FILLS[combine]), [0] * rank
+        source, margins = _with_margins(builder, source, margins, IDENTITIES[combine]), [0] * rank
 
     def define(point: Point) -> Expr:
         offsets = [var(extent) for extent in window]
         place = [*point[:-rank], *window_point(point[-rank:], offsets, stride, margins, dilation)]
-        return reduce(combine, offsets, padded(source, place, _FILLS[combine]))
+        return reduce(combine, offsets, padded(source, place, IDENTITIES[combine]))
 
     return define
 
@@ -60,7 +58,7 @@ def _max_pool(rank: int) -> None:
     @rule(f"max_pool{rank}d_with_indices")
     def lower(
         builder: Builder,
-        result: torch.Tensor,
+        result: Result,
         source: Operand,
         size: Sequence[int],
         stride: Sequence[int] = (),
@@ -75,7 +73,7 @@ def _average_pool(rank: int) -> None:
     @rule(f"avg_pool{rank}d")
     def lower(
         builder: Builder,
-        result: torch.Tensor,
+        result: Result,
         source: Operand,
         size: Sequence[int],
         stride: Sequence[int] = (),
@@ -104,7 +102,7 @@ def _average_pool(rank: int) -> None:
 
 def _adaptive_pool(name: str, combine: str, rank: int) -> None:
     @rule(name)
-    def lower(builder: Builder, result: torch.Tensor, source: Operand, _size: Sequence[int]) -> Definition:
+    def lower(builder: Builder, result: Result, source: Operand, _size: Sequence[int]) -> Definition:
         require(source.kind == "float", "pooling of integers")
         require_fixed([*source.shape[-rank:], *result.shape[-rank:]], "adaptive pooling")
         sizes = list(zip(source.shape[-rank:], result.shape[-rank:], strict=True))
@@ -116,7 +114,7 @@ def _adaptive_pool(name: str, combine: str, rank: int) -> None:
             value = term(place)
             for position, (_, end) in zip(place, spans, strict=True):
                 inside = index.below(index.dot([position, end], [1, -1]), 0)
-                value = branch(inside, value, const(_FILLS[combine], "float"))
+                value = branch(inside, value, const(IDENTITIES[combine], "float"))
             return reduce(combine, offsets, value)
 
         def pooled(point: Point) -> Expr:

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from autokernel.codegen import index
 from autokernel.codegen.expr import Expr, cast, const, make, var
 from autokernel.codegen.lowering.builder import (
@@ -14,7 +12,7 @@ from autokernel.codegen.lowering.builder import (
     Definition,
     Operand,
     Point,
-    per_axis,
+    Result,
     require,
     rule,
 )
@@ -25,6 +23,7 @@ _EXACT_COUNT = 2**24  # reductions run in fp32
 
 
 def reduce(combine: str, variables: Sequence[Expr], body: Expr) -> Expr:
+    """The first variable runs outermost. One of extent 1 gets no loop."""
     for variable in reversed(variables):
         if variable.attr > 1:
             body = make("reduce", "float", variable, body, attr=combine)
@@ -74,7 +73,7 @@ def _over_axes(combine: str, *names: str, averaged: bool = False) -> None:
     @rule(*names)
     def lower(
         _: Builder,
-        result: torch.Tensor,
+        result: Result,
         source: Operand,
         axes: Axes = None,
         keepdim: bool = False,
@@ -83,7 +82,7 @@ def _over_axes(combine: str, *names: str, averaged: bool = False) -> None:
         require(not isinstance(axes, Operand), f"this form of {names[0]}")
         over = _Reduction(source, axes)
         counts = source.kind == "bool" and over.count <= _EXACT_COUNT
-        require(result.is_floating_point() or counts, f"{names[0]} of integers")
+        require(result.dtype.is_floating_point or counts, f"{names[0]} of integers")
         if averaged:
             return lambda point: apply("div", over(combine, point), over.count)
         return lambda point: over(combine, point)
@@ -97,9 +96,9 @@ _over_axes("min", "amin")
 
 @rule("prod")
 def _product(
-    builder: Builder, result: torch.Tensor, source: Operand, axis: Axes = None, *_args: Any, **_options: Any
+    builder: Builder, result: Result, source: Operand, axis: Axes = None, *_args: Any, **_options: Any
 ) -> Definition:
-    require(result.is_floating_point() and not builder.for_gpu, "prod of integers or on a GPU")
+    require(result.dtype.is_floating_point and not builder.for_gpu, "prod of integers or on a GPU")
     over = _Reduction(source, axis)
     return lambda point: over("prod", point)
 
@@ -107,7 +106,7 @@ def _product(
 def _extreme(combine: str) -> None:
     @rule(combine)
     def with_position(
-        builder: Builder, _: torch.Tensor, source: Operand, axis: Axes = None, keepdim: bool = False
+        builder: Builder, _: Result, source: Operand, axis: Axes = None, keepdim: bool = False
     ) -> tuple[Definition, Definition]:
         require(not isinstance(axis, Operand), f"this form of {combine}")
         require(source.kind != "int", f"{combine} of integers")
@@ -135,9 +134,9 @@ def _extreme(combine: str) -> None:
 
     @rule(f"arg{combine}")
     def position_only(
-        builder: Builder, result: torch.Tensor, source: Operand, axis: Axes = None, keepdim: bool = False
-    ) -> Any:
-        return with_position(builder, result, source, axis)[1]  # type: ignore[index]
+        builder: Builder, result: Result, source: Operand, axis: Axes = None, keepdim: bool = False
+    ) -> Definition:
+        return with_position(builder, result, source, axis)[1]
 
 
 _extreme("max")
@@ -145,9 +144,7 @@ _extreme("min")
 
 
 @rule("any")
-def _any(
-    _: Builder, result: torch.Tensor, source: Operand, axes: Axes = None, keepdim: bool = False
-) -> Definition:
+def _any(_: Builder, result: Result, source: Operand, axes: Axes = None, keepdim: bool = False) -> Definition:
     require(axes != [], "any over no axis")
     over = _Reduction(source, axes)
     return lambda point: over("max", point, lambda x: cast(cast(x, "bool"), "float"))
@@ -156,11 +153,11 @@ def _any(
 @rule("var_mean")
 def _variance_and_mean(
     builder: Builder,
-    _: torch.Tensor,
+    _: Result,
     source: Operand,
     axes: Axes = None,
     *,
-    correction: Any = None,
+    correction: float | None = None,
     **_options: Any,
 ) -> tuple[Definition, Definition]:
     over = _Reduction(source, axes)
@@ -184,15 +181,15 @@ def _variance_and_mean(
 
 @rule("var")
 def _variance(
-    builder: Builder, result: torch.Tensor, source: Operand, axes: Axes = None, **options: Any
-) -> Any:
-    return _variance_and_mean(builder, result, source, axes, **options)[0]  # type: ignore[index]
+    builder: Builder, result: Result, source: Operand, axes: Axes = None, **options: Any
+) -> Definition:
+    return _variance_and_mean(builder, result, source, axes, **options)[0]
 
 
 @rule("native_group_norm")
 def _group_norm(
     builder: Builder,
-    result: torch.Tensor,
+    result: Result,
     source: Operand,
     weight: Operand | None,
     bias: Operand | None,
@@ -209,7 +206,7 @@ def _group_norm(
         strides=(image_stride, members * channel_stride, channel_stride, *pixel_strides),
     )
     inside = range(2, len(grouped.shape))
-    variance, mean = _variance_and_mean(builder, result, grouped, inside, correction=0)  # type: ignore[misc]
+    variance, mean = _variance_and_mean(builder, result, grouped, inside, correction=0)
     scale = builder.map(
         lambda point: apply("div", 1, apply("sqrt", apply("add", variance(point), epsilon))), (images, groups)
     )
@@ -221,21 +218,3 @@ def _group_norm(
         return apply("add", scaled, bias(channel)) if bias else scaled
 
     return define, mean, scale
-
-
-def window_point(
-    point: Point, offsets: Point, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
-) -> list[Expr]:
-    """Where the element `offsets` of the window at `point` lies in the unpadded input."""
-    axes = len(offsets)
-    return [
-        index.dot([position, offset], [step, spacing], -margin)
-        for position, offset, step, margin, spacing in zip(
-            point,
-            offsets,
-            per_axis(stride, axes),
-            per_axis(padding, axes),
-            per_axis(dilation, axes),
-            strict=True,
-        )
-    ]

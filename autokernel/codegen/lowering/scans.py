@@ -2,15 +2,14 @@
 
 from typing import Any
 
-import torch
-
 from autokernel.codegen import index
-from autokernel.codegen.expr import Expr, branch, const, make, var
+from autokernel.codegen.expr import COMBINERS, IDENTITIES, Expr, branch, const, make, var
 from autokernel.codegen.lowering.builder import (
     Builder,
     Definition,
     Operand,
     Point,
+    Result,
     padded,
     require,
     require_fixed,
@@ -20,11 +19,9 @@ from autokernel.codegen.lowering.pointwise import apply
 from autokernel.codegen.lowering.reductions import reduce
 from autokernel.codegen.rewrite import MAX_LANES
 
-_STEPS = {"sum": ("add", 0.0), "prod": ("mul", 1.0)}
-
 
 def _scan(builder: Builder, source: Operand, axis: int, combine: str) -> Definition:
-    (step, neutral), length = _STEPS[combine], min(MAX_LANES, source.shape[axis])
+    neutral, length = IDENTITIES[combine], min(MAX_LANES, source.shape[axis])
     identity = const(neutral, "float")
     places = builder.map(lambda point: point[0], [length])  # as floats, which compare in vectors
 
@@ -52,17 +49,15 @@ def _scan(builder: Builder, source: Operand, axis: int, combine: str) -> Definit
     def define(point: Point) -> Expr:
         previous = index.shift(index.floordiv(point[axis], length), -1)
         before = branch(index.below(previous, 0), identity, carried(at(point, previous)))
-        return apply(step, before, within_block(point))
+        return apply(COMBINERS[combine], before, within_block(point))
 
     return define
 
 
 def _running(combine: str) -> None:
     @rule(f"cum{combine}")
-    def lower(
-        builder: Builder, result: torch.Tensor, source: Operand, axis: int, **_options: Any
-    ) -> Definition:
-        require(source.kind == "float" and result.is_floating_point(), f"cum{combine} of integers")
+    def lower(builder: Builder, result: Result, source: Operand, axis: int, **_options: Any) -> Definition:
+        require(source.kind == "float" and result.dtype.is_floating_point, f"cum{combine} of integers")
         require(combine == "sum" or not builder.for_gpu, "cumprod on a GPU")
         require_fixed(source.shape[axis:][:1], f"cum{combine} along axes")
         return _scan(builder, source, axis % result.ndim, combine) if result.ndim else source

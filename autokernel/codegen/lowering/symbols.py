@@ -17,6 +17,8 @@ from autokernel.codegen import index, size
 from autokernel.codegen.lowering.builder import require
 from autokernel.runtime.sizes import evaluate, is_formula
 
+Layout = tuple[Sequence[Any], Sequence[Any]]  # a shape and strides, of numbers or symbols
+
 _SMALLEST_SYMBOL = 2  # torch fixes a size of 0 or 1
 _TRIED_SIZES = (2, 3, 7, 100, 4099)
 
@@ -44,7 +46,7 @@ class Symbols:
             self.traced[name] = self.environment.create_symintnode(symbol, hint=example)
             self._sizes[symbol] = size.named(own, example)
 
-    def layout(self, position: int, values: Mapping[str, Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    def layout(self, position: int, values: Mapping[str, Any]) -> Layout:
         """An input's shape and strides, with its axes in the example's order."""
         real, named = self._inputs[position], self._dims.get(position)
         if not named:
@@ -93,9 +95,8 @@ class Symbols:
             return math.prod(parts)
         if formula.is_Pow and parts[1] > 0:
             return math.prod([parts[0]] * parts[1])
-        if (
-            formula.func.__name__ == "Max" and parts[0] == 1
-        ):  # how torch writes the stride of a possibly empty axis
+        # This is how torch writes the stride of an axis that might be empty.
+        if formula.func.__name__ == "Max" and parts[0] == 1:
             return parts[1]
         require(isinstance(formula, FloorDiv), f"the size {formula}")
         return parts[0] // parts[1]

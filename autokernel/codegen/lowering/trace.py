@@ -2,9 +2,7 @@
 
 import contextlib
 import inspect
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 from unittest import mock
@@ -28,10 +26,9 @@ from autokernel.codegen.lowering import (  # noqa: F401 (their rules)
     pooling,
     reductions,
     scans,
-    transposed,
 )
-from autokernel.codegen.lowering.builder import RULES, Builder, Operand, require
-from autokernel.codegen.lowering.symbols import Symbols
+from autokernel.codegen.lowering.builder import RULES, Builder, Definition, Operand, Result, require
+from autokernel.codegen.lowering.symbols import Layout, Symbols
 from autokernel.core.errors import UnsupportedError
 
 _MAX_OPERATIONS = 2000
@@ -46,7 +43,7 @@ def lower(path: Path, for_gpu: bool) -> Lowered:
     tracer = _Tracer(Builder(for_gpu), symbols)
 
     def declare(
-        name: str, real: torch.Tensor, role: Literal["input", "weight"], layout: Sequence[Sequence[Any]]
+        name: str, real: torch.Tensor, role: Literal["input", "weight"], layout: Layout
     ) -> tuple[torch.Tensor, Tensor]:
         tracer.builder.require_dtype(real.dtype)
         require(real.numel(), "empty tensors")
@@ -56,21 +53,7 @@ def lower(path: Path, for_gpu: bool) -> Lowered:
         return fake, tracer.bind(fake, Tensor(name, shape, strides, real.dtype, role))
 
     def runs_at(sizes: Mapping[str, int]) -> bool:
-        quiet = mock.patch.object(fake_tensor.log, "disabled", True)  # it logs each error that it raises
-        with (
-            contextlib.suppress(Exception),
-            quiet,
-            torch.no_grad(),
-            FakeTensorMode(allow_non_fake_inputs=True),
-        ):
-            model(
-                *(
-                    torch.empty_strided(*symbols.layout(at, sizes), dtype=x.dtype)
-                    for at, x in enumerate(real_inputs)
-                )
-            )
-            return True
-        return False
+        return _runs_on(model, ((symbols.layout(at, sizes), x.dtype) for at, x in enumerate(real_inputs)))
 
     inputs = [
         declare(f"x{position}", real, "input", symbols.layout(position, symbols.traced))
@@ -102,26 +85,12 @@ def lower(path: Path, for_gpu: bool) -> Lowered:
     )
 
 
-@dataclass(frozen=True)
-class _Result:
-    """What a rule may ask of an operator's result, in the generator's sizes."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    def stride(self) -> tuple[int, ...]:
-        return self.strides
-
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    def is_floating_point(self) -> bool:
-        return self.dtype.is_floating_point
+def _runs_on(model: torch.nn.Module, forms: Iterable[tuple[Layout, torch.dtype]]) -> bool:
+    quiet = mock.patch.object(fake_tensor.log, "disabled", True)  # it logs each error that it raises
+    with contextlib.suppress(Exception), quiet, torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
+        model(*(torch.empty_strided(*layout, dtype=dtype) for layout, dtype in forms))
+        return True
+    return False
 
 
 def _storage(fake: torch.Tensor) -> int:
@@ -157,9 +126,8 @@ class _Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         if kwargs.get("device") is not None:  # the trace is the same wherever the problem runs
             kwargs = {**kwargs, "device": torch.device("cpu")}
-        if func.namespace == "prim" or func.__name__.startswith(
-            "sym_"
-        ):  # a question about a tensor, such as its device
+        is_question = func.namespace == "prim" or func.__name__.startswith("sym_")  # such as for a device
+        if is_question:
             return func(*args, **kwargs)
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
             with self:  # inside a decomposition, composite operators arrive whole
@@ -199,8 +167,8 @@ class _Tracer(TorchDispatchMode):
         view = self._result(fake)
         return Operand(tensor, view.shape, view.strides, self._symbols.size(fake.storage_offset()))
 
-    def _result(self, fake: torch.Tensor) -> _Result:
-        return _Result(self._symbols.sizes(fake.shape), self._symbols.sizes(fake.stride()), fake.dtype)
+    def _result(self, fake: torch.Tensor) -> Result:
+        return Result(self._symbols.sizes(fake.shape), self._symbols.sizes(fake.stride()), fake.dtype)
 
     def _apply_rule(self, name: str, results: list[torch.Tensor], args: Any, kwargs: Any) -> None:
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._operand, (args, kwargs))
@@ -233,6 +201,6 @@ class _Tracer(TorchDispatchMode):
             if result.numel() and _storage(part) in self._contents and part.shape == result.shape:
                 self._define(result, self._operand(part))
 
-    def _define(self, result: torch.Tensor, definition: Any) -> None:
+    def _define(self, result: torch.Tensor, definition: Definition) -> None:
         layout = self._result(result)
         self.bind(result, self.builder.map(definition, layout.shape, layout.strides, result.dtype).tensor)

@@ -3,55 +3,38 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-
-import torch
 
 from autokernel.codegen import index
+from autokernel.codegen.convolution import suits_lines
 from autokernel.codegen.expr import Expr
-from autokernel.codegen.kernels import Contraction, Phases
-from autokernel.codegen.lowering import convolutions
+from autokernel.codegen.kernels import Phases
 from autokernel.codegen.lowering.builder import (
-    RULES,
     Builder,
     Definition,
     Operand,
     Point,
-    padded,
-    per_axis,
+    Result,
     require,
     require_fixed,
-    rule,
 )
 from autokernel.codegen.lowering.contractions import contract, pack
 from autokernel.codegen.lowering.pointwise import apply
-
-_ordinary = RULES["convolution"]
-_MIN_LINE, _MAX_WINDOW = 8, 2048  # beyond these, a blocked product is faster, padding and all
+from autokernel.codegen.lowering.windows import as_images, padded_channels_last
 
 
-@rule("convolution")
-def _convolution(
+def transposed_convolution(
     builder: Builder,
-    result: torch.Tensor,
+    result: Result,
     source: Operand,
     weight: Operand,
-    bias: Operand | None,
     stride: Sequence[int],
     padding: Sequence[int],
     dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
     groups: int,
-) -> Definition | tuple[Definition, ...]:
-    if not transposed:
-        geometry = stride, padding, dilation, transposed, output_padding
-        return _ordinary(builder, result, source, weight, bias, *geometry, groups)
-    require(result.is_floating_point(), "integer convolutions")
+) -> Definition:
     require_fixed(result.shape, "transposed convolutions")
     inputs, group_outputs, *window = weight.shape
     group_inputs, pixels = inputs // groups, [result.shape[0], *result.shape[2:]]
-    stride, padding, dilation = (per_axis(values, len(window)) for values in (stride, padding, dilation))
     require(not builder.for_gpu or max(stride) == 1, "strided transposed convolutions on a GPU")
 
     # With the taps reversed, tap t of output p reads the input at (p + start + t * dilation) / stride, if
@@ -62,17 +45,13 @@ def _convolution(
     lasts = [
         (size - 1 + margin) // step for size, margin, step in zip(pixels[1:], padding, stride, strict=True)
     ]
-    suits_lines = pixels[-1] >= _MIN_LINE and math.prod(window) * group_inputs <= _MAX_WINDOW
-    skips_taps = not builder.for_gpu and (max(stride) > 1 or suits_lines)
+    depth = math.prod(window) * group_inputs
+    skips_taps = not builder.for_gpu and (max(stride) > 1 or suits_lines(pixels[-1], depth))
     if skips_taps:  # lines outside the input are skipped too, so only each line's ends are padded
         firsts[:-1], lasts[:-1] = [0] * (len(window) - 1), [size - 1 for size in source.shape[2:-1]]
     extents = [last - first + 1 for first, last in zip(firsts, lasts, strict=True)]
-
-    def pad_channels_last(point: Point) -> Expr:
-        place = [index.shift(position, first) for position, first in zip(point[1:-1], firsts, strict=True)]
-        return padded(source, [point[0], point[-1], *place], 0.0)
-
-    staged = builder.map(pad_channels_last, [pixels[0], *extents, inputs], dtype=result.dtype)
+    staged = padded_channels_last(builder, source, firsts, extents)
+    run = group_inputs * (window[-1] if stride[-1] == groups == dilation[-1] == 1 else 1)
 
     def dividends(row: Expr, taps: Point) -> list[tuple[Expr, int]]:
         axes = zip(index.unflatten(row, pixels)[1:], taps, dilation, starts, firsts, stride, strict=True)
@@ -92,21 +71,14 @@ def _convolution(
         flipped = [index.dot([tap], [-1], size - 1) for tap, size in zip(taps, window, strict=True)]
         return weight([index.dot([group, channel], [group_inputs, 1]), column, *flipped])
 
-    packed = pack(builder, (groups, math.prod(window) * group_inputs, group_outputs), right)
-    run = group_inputs * (window[-1] if stride[-1] == groups == dilation[-1] == 1 else 1)
-    product = contract(builder, (groups, math.prod(pixels), group_outputs), left, packed, run)
-    if skips_taps:
-        kernel = builder.kernels[-1]
-        assert isinstance(kernel, Contraction)
-        *taps, _ = index.unflatten(index.dot([kernel.segment], [run]), [*window, group_inputs])
-        taken = _meets_an_input(dividends(kernel.row, taps), extents)
-        builder.kernels[-1] = replace(kernel, phases=Phases(pixels[-1], stride[-1], taken))
+    def phases(row: Expr, segment: Expr) -> Phases:
+        *taps, _ = index.unflatten(index.dot([segment], [run]), [*window, group_inputs])
+        return Phases(pixels[-1], stride[-1], _meets_an_input(dividends(row, taps), extents))
 
-    def define(point: Point) -> Expr:
-        group, column = index.unflatten(point[1], [groups, group_outputs])
-        return product([group, index.dot([point[0], *point[2:]], index.contiguous_strides(pixels)), column])
-
-    return convolutions.biased(define, bias)
+    packed = pack(builder, (groups, depth, group_outputs), right)
+    shape = groups, math.prod(pixels), group_outputs
+    product = contract(builder, shape, left, packed, run, phases=phases if skips_taps else None)
+    return as_images(product, pixels)
 
 
 def _meets_an_input(divisions: Sequence[tuple[Expr, int]], extents: Sequence[int]) -> Expr:
