@@ -3,17 +3,26 @@
 from dataclasses import dataclass
 
 from autokernel.codegen import index
-from autokernel.codegen.cpp.schedule import VECTOR_WIDTHS, Plan, ceil_div, round_up, vector_unit
-from autokernel.codegen.cpp.values import CppEmitter, Loop
-from autokernel.codegen.emitter import indented
+from autokernel.codegen.candidate import Printed
+from autokernel.codegen.convolution import suits_lines
+from autokernel.codegen.cpp.schedule import (
+    SHARINGS,
+    Plan,
+    ceil_div,
+    knob,
+    round_up,
+    scratch_floats,
+    tile_name,
+    tile_of,
+    vector_unit,
+)
+from autokernel.codegen.cpp.step import Step, flat, plan_struct
 from autokernel.codegen.expr import Expr, const, var, walk
-from autokernel.codegen.kernels import Contraction, Phases, Tensor, varies_in_size
-from autokernel.codegen.rewrite import Lanes, substitution
+from autokernel.codegen.kernels import Contraction, Phases, reads, varies_in_size
+from autokernel.codegen.rewrite import MAX_LANES, substitution
 from autokernel.core.knob import Choices, Knob
 
 _SHORT_RUN = 32  # under this, a matrix product spends its time on storing sums between runs
-_MAX_WINDOW = 2048  # elements that are summed in one chain, and whose weights stay in the cache
-_MIN_WIDTH = 8
 _MAX_TILE_ROWS, _MAX_TILE_VECTORS, _TILES_OFFERED = 16, 4, 4
 _BUSY_SUMS = 8  # the latency of an FMA times its ports
 _BLOCK_PIXELS = (256, 128, 512)
@@ -36,18 +45,14 @@ def as_lines(kernel: Contraction) -> Lines | None:
         return None
     rows, left = kernel.row.attr, kernel.left.args[0]
     phases = kernel.phases or Phases(min(_periods(kernel.row, left)), 1, const(True, "bool"))
-    line, turn, phase = (
-        var(rows // phases.width),
-        var(ceil_div(phases.width, phases.count)),
-        var(phases.count),
-    )
+    line, turn, phase = map(var, (rows // phases.width, ceil_div(phases.width, phases.count), phases.count))
     pixel_stride = index.stride_along(_in_line(kernel, phases, left, line, turn, phase), turn)
     planes = (size for size in _periods(kernel.row, kernel.address) if size % phases.width == 0)
     plane_pixels = next((size for size in planes if _runs_along_pixels(kernel, size)), None)
     if not kernel.phases:
         is_window = kernel.segment.attr > 1 or phases.width < rows or (plane_pixels or rows) < rows
         gains = plane_pixels or (kernel.segment.attr > 1 and kernel.depth.attr < _SHORT_RUN)
-        fits = phases.width >= _MIN_WIDTH and kernel.segment.attr * kernel.depth.attr <= _MAX_WINDOW
+        fits = suits_lines(phases.width, kernel.segment.attr * kernel.depth.attr)
         if pixel_stride is None or not (is_window and gains and fits):
             return None
     assert pixel_stride is not None
@@ -56,8 +61,7 @@ def as_lines(kernel: Contraction) -> Lines | None:
 
 def _periods(row: Expr, address: Expr) -> list[int]:
     """The numbers of rows after which `address` jumps, longest first."""
-    found = {part.attr for part in walk(address) if part.op in ("floordiv", "mod") and part.args[0] is row}
-    return sorted({row.attr, *(size for size in found if row.attr % size == 0)}, reverse=True)
+    return sorted({row.attr, *index.divisors(address, row)}, reverse=True)
 
 
 def _in_line(kernel: Contraction, phases: Phases, expr: Expr, line: Expr, turn: Expr, phase: Expr) -> Expr:
@@ -78,11 +82,10 @@ def _runs_along_pixels(kernel: Contraction, plane_pixels: int) -> bool:
 
 
 def line_knobs(lines: Lines, prefix: str) -> list[Knob]:
-    tiles = tuple(f"{height}x{vectors}" for height, vectors in _tiles(lines))
     return [
-        Knob(name=prefix + "line_tile", values=tiles, concern="compute"),
-        Knob(name=prefix + "block_pixels", values=tuple(map(str, _BLOCK_PIXELS)), concern="memory"),
-        Knob(name=prefix + "sharing", values=("even", "dynamic", "serial"), concern="threading"),
+        knob(prefix + "line_tile", "compute", [tile_name(*tile) for tile in _tiles(lines)]),
+        knob(prefix + "block_pixels", "memory", _BLOCK_PIXELS),
+        knob(prefix + "sharing", "threading", SHARINGS),
     ]
 
 
@@ -114,7 +117,7 @@ class LinePlan(Plan):
 
 
 def line_plan(lines: Lines, prefix: str, choices: Choices) -> LinePlan:
-    tile_rows, tile_vectors = map(int, choices[prefix + "line_tile"].split("x"))
+    tile_rows, tile_vectors = tile_of(choices[prefix + "line_tile"])
     width, count, limit = lines.phases.width, lines.phases.count, int(choices[prefix + "block_pixels"])
     tile_rows = min(tile_rows, max(1, width // count))
     pieces = max(1, width // max(limit, tile_rows * count))
@@ -124,7 +127,7 @@ def line_plan(lines: Lines, prefix: str, choices: Choices) -> LinePlan:
     return LinePlan(
         tile_rows=tile_rows,
         tile_vectors=tile_vectors,
-        block_rows=round_up(block_lines * longest, max(VECTOR_WIDTHS)),
+        block_rows=round_up(block_lines * longest, MAX_LANES),
         block_panels=1,
         block_depth=lines.kernel.depth.attr,
         prefetch=False,
@@ -135,24 +138,14 @@ def line_plan(lines: Lines, prefix: str, choices: Choices) -> LinePlan:
     )
 
 
-def print_lines(emitter: CppEmitter, plan: LinePlan, scratch: Tensor, functions: list[str], name: str) -> str:
+def print_lines(position: int, plan: LinePlan) -> Printed:
     lines, kernel, phases = plan.lines, plan.lines.kernel, plan.lines.phases
     plane, pixel = var(kernel.row.attr // lines.plane_pixels), var(lines.plane_pixels)
     line, phase = var(lines.plane_pixels // phases.width), var(phases.count)
-    constants = {
-        "batches": kernel.batch.attr,
-        "planes": plane.attr,
-        "lines": line.attr,
-        "width": phases.width,
-    }
-    constants |= {"columns": kernel.column.attr, "segments": kernel.segment.attr, "depth": kernel.depth.attr}
-    constants |= {"phases": phases.count, "pixel_stride": lines.pixel_stride}
-    for field in ("tile_rows", "tile_vectors", "block_lines", "pieces", "block_rows"):
-        constants[field] = getattr(plan, field)
-    constants["along_pixels"] = int(lines.along_pixels)
-    members = [f"static constexpr Index {field} = {value};" for field, value in constants.items()]
-    members.append(f"static constexpr Sharing sharing = {plan.sharing};")
-    functions.append("\n".join([f"struct {name} {{", *indented(members, "  "), "};"]))
+    sums = flat(f"sums{position}", scratch_floats(kernel, plan))
+    step = Step(f"convolve{position}", reads(kernel), kernel.target, sums)
+    emitter, plan_name = step.emitter, f"Plan{position}"
+    step.declarations.append(plan_struct(plan_name, _constants(plan), plan.sharing))
 
     def at_first_pixel(expr: Expr) -> str:
         whole_line, zero = index.dot([plane, line], [line.attr, 1]), index.literal(0)
@@ -169,14 +162,29 @@ def print_lines(emitter: CppEmitter, plan: LinePlan, scratch: Tensor, functions:
 
     place = {kernel.batch: "batch", plane: "plane"}
     runs = {**place, line: "line", phase: "phase", kernel.segment: "segment"}
-    left = emitter.function(f"[=]({_parameters(runs)}, auto take)", runs, Loop(), offer)
+    step.define("left", runs, offer, "auto take")
     axes = [(pixel, "pixel"), (kernel.column, "column")][:: -1 if lines.along_pixels else 1]
-    variables, loop = place | dict(axes), Loop(Lanes(axes[-1][0]), count="lanes")
-    finish = emitter.function(f"[=]({_parameters(variables)}, int lanes, Vec result)", variables, loop, store)
-    emitter.emit(f"const auto left = {left};", f"const auto finish = {finish};")
-    packed, sums = emitter.pointers[kernel.right], emitter.pointers[scratch]
-    return f"convolve_lines<{name}>(step, left, {packed}, {sums}, finish);"
+    step.define_vector("finish", place | dict(axes), store, "Vec result")
+    call = f"convolve_lines<{plan_name}>(step, left, {emitter.pointers[kernel.right]}, {sums.name}, finish);"
+    return step.ending_in(call, kernel)
 
 
-def _parameters(variables: dict[Expr, str]) -> str:
-    return ", ".join(f"Index {name}" for name in variables.values())
+def _constants(plan: LinePlan) -> dict[str, int]:
+    lines, kernel, phases = plan.lines, plan.lines.kernel, plan.lines.phases
+    return {
+        "batches": kernel.batch.attr,
+        "planes": kernel.row.attr // lines.plane_pixels,
+        "lines": lines.plane_pixels // phases.width,
+        "width": phases.width,
+        "columns": kernel.column.attr,
+        "segments": kernel.segment.attr,
+        "depth": kernel.depth.attr,
+        "phases": phases.count,
+        "pixel_stride": lines.pixel_stride,
+        "tile_rows": plan.tile_rows,
+        "tile_vectors": plan.tile_vectors,
+        "block_lines": plan.block_lines,
+        "pieces": plan.pieces,
+        "block_rows": plan.block_rows,
+        "along_pixels": lines.along_pixels,
+    }

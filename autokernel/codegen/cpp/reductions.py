@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from autokernel.codegen import index
-from autokernel.codegen.expr import Expr, make, var, walk
+from autokernel.codegen.expr import COMBINERS, Expr, make, reductions, var, walk
 from autokernel.codegen.fusion import inliner, split_axes
 from autokernel.codegen.kernels import Kernel, Map, Tensor, loads, reads, varies_in_size
 from autokernel.codegen.rewrite import MAX_LANES, Rewriter, substitution
 from autokernel.codegen.rows import reductions_want_the_lanes, runs_along
 
-_COMBINES = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 _PIECE_WORK, _MIN_PIECES = 16384, 4
 _MIN_GROUPS = 16  # with fewer, threads would stand idle
 
@@ -44,17 +43,12 @@ def _unflatten(expr: Expr) -> Expr:
     if expr.op != "reduce" or runs_along(expr.args[1], expr.args[0]):
         return expr
     variable, term = expr.args
-    divisions = (part for part in walk(term) if part.op in ("floordiv", "mod") and part.args[0] is variable)
-    sizes = [part.attr for part in divisions if variable.attr % part.attr == 0]
+    sizes = index.divisors(term, variable)
     if not sizes:
         return expr
     outer, inner = var(variable.attr // min(sizes)), var(min(sizes))
     term = substitution({variable: index.dot([outer, inner], [inner.attr, 1])})(term)
     return _reduce(expr.attr, outer, _reduce(expr.attr, inner, term))
-
-
-def _reductions(body: Expr) -> list[Expr]:
-    return [expr for expr in walk(body) if expr.op == "reduce"]
 
 
 def _is_guarded(expr: Expr, body: Expr) -> bool:
@@ -65,7 +59,7 @@ def _join_readers(kernels: list[Kernel], outputs: Sequence[Tensor]) -> list[Kern
     """The statistics of a norm or a softmax are taken group by group, while the group is in the cache."""
     for position in reversed(range(len(kernels))):
         producer = kernels[position]
-        if type(producer) is not Map or producer.target in outputs or not _reductions(producer.body):
+        if type(producer) is not Map or producer.target in outputs or not reductions(producer.body):
             continue
         readers = [reader for reader in kernels if producer.target in reads(reader)]
         if len(readers) == 1 and isinstance(readers[0], Map) and (joined := _joined(producer, readers[0])):
@@ -83,21 +77,19 @@ def _joined(producer: Map, reader: Map) -> GroupedMap | None:
     if count > producer.target.size or count < _MIN_GROUPS * (MAX_LANES if reader.axes[-1] in groups else 1):
         return None
     joined = GroupedMap(reader.target, reader.axes, reader.address, inliner(producer)(reader.body), groups)
-    hoisted = all(each.free in (groups, axes) for each in _reductions(joined.body) if each.free <= axes)
+    hoisted = all(each.free in (groups, axes) for each in reductions(joined.body) if each.free <= axes)
     return joined if hoisted and not reductions_want_the_lanes(joined) else None
 
 
 def _work(expr: Expr) -> int:
     """The elements that one value of a reduction takes in."""
     variable, term = expr.args
-    return variable.attr * max(
-        (_work(each) for each in _reductions(term) if variable in each.free), default=1
-    )
+    return variable.attr * max((_work(each) for each in reductions(term) if variable in each.free), default=1)
 
 
 def _in_pieces(kernel: Map, names: Iterator[str]) -> list[Map]:
     """A long reduction with few results runs in pieces, which are then joined in a fixed order."""
-    for reduction in sorted(_reductions(kernel.body), key=lambda each: len(_reductions(each))):
+    for reduction in sorted(reductions(kernel.body), key=lambda each: len(reductions(each))):
         variable, term = reduction.args
         kept = tuple(axis for axis in kernel.axes if axis in reduction.free)
         length = max(1, _PIECE_WORK * variable.attr // _work(reduction))
@@ -125,7 +117,7 @@ def _split(reduction: Expr, kept: tuple[Expr, ...], length: int, name: str) -> t
     total = _reduce(combine, piece, partial.target.load(partial.address))
     if rest.attr:
         last = substitution({variable: index.shift(rest, piece.attr * length)})(term)
-        total = make(_COMBINES[combine], "float", total, _reduce(combine, rest, last))
+        total = make(COMBINERS[combine], "float", total, _reduce(combine, rest, last))
     return partial, total
 
 

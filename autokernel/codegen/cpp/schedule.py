@@ -1,15 +1,16 @@
 """The schedules that the search may try on this processor, and how a choice becomes tile sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
 from autokernel.codegen.kernels import Contraction
+from autokernel.codegen.rewrite import MAX_LANES
 from autokernel.codegen.size import Size
-from autokernel.core.knob import Choices, Knob
+from autokernel.core.knob import Choices, Concern, Knob
 
-VECTOR_WIDTHS = (4, 8, 16)  # NEON, AVX2, AVX-512: buffers are sized to fit them all
+SHARINGS = ("even", "dynamic", "serial")
 _FMA_LATENCY, _FMA_PORTS, _LOAD_PORTS = 4, 2, 2
 _TILES_OFFERED = 6
 _MAX_TILE_ROWS, _MAX_TILE_VECTORS = 12, 8
@@ -33,7 +34,21 @@ def round_up(count: int, unit: int) -> int:
 
 
 def padded_columns(columns: int, vectors: int) -> int:
-    return round_up(columns, vectors * max(VECTOR_WIDTHS))
+    """Buffers are sized for the widest vectors, so that they fit every processor."""
+    return round_up(columns, vectors * MAX_LANES)
+
+
+def knob(name: str, concern: Concern, values: Iterable[object]) -> Knob:
+    return Knob(name=name, concern=concern, values=tuple(dict.fromkeys(map(str, values))))
+
+
+def tile_name(height: int, width: int) -> str:
+    return f"{height}x{width}"
+
+
+def tile_of(name: str) -> tuple[int, int]:
+    height, width = map(int, name.split("x"))
+    return height, width
 
 
 @dataclass(frozen=True)
@@ -50,21 +65,16 @@ class Plan:
 
 
 def contraction_knobs(kernel: Contraction, prefix: str, shares_weights: bool) -> list[Knob]:
-    def knob(name: str, concern: str, values: Sequence[object]) -> Knob:
-        return Knob.model_validate(
-            {"name": prefix + name, "concern": concern, "values": [*dict.fromkeys(map(str, values))]}
-        )
-
     rows, depth = _largest(kernel.row.attr), _largest(kernel.depth.attr)
     tiles = _tiles(kernel, kernel.row.attr)
     if shares_weights and not kernel.softmax:  # the width decides how they are packed
         width = _tiles(kernel, _MANY_ROWS)[0][1]
         tiles = [tile for tile in tiles if tile[1] == width]
-    knobs = [knob("tile", "compute", [f"{height}x{vectors}" for height, vectors in tiles[:_TILES_OFFERED]])]
+    knobs = [knob(prefix + "tile", "compute", [tile_name(*tile) for tile in tiles[:_TILES_OFFERED]])]
     if kernel.softmax:
         knobs += [
-            knob("block_rows", "memory", [min(rows, limit) for limit in (48, 24, 96, 256)]),
-            knob("block_panels", "memory", [16, 8, 32, 4]),
+            knob(prefix + "block_rows", "memory", [min(rows, limit) for limit in (48, 24, 96, 256)]),
+            knob(prefix + "block_panels", "memory", [16, 8, 32, 4]),
         ]
     else:
         # Few rows are bound by the weights: read those in order, in pieces that stay in L1.
@@ -73,22 +83,23 @@ def contraction_knobs(kernel: Contraction, prefix: str, shares_weights: bool) ->
             min(depth, limit) for limit in ((128, 256, 64, 512) if streaming else (512, 256, 1024, 128))
         ]
         fitting_rows = _PASS_FLOATS // _even_block(depth, depths[0], 1)
+        row_limits = min(fitting_rows, 192), 64, 128, 32, 256
         knobs += [
-            knob("block_depth", "memory", depths),
-            knob(
-                "block_rows",
-                "memory",
-                [min(rows, limit) for limit in (min(fitting_rows, 192), 64, 128, 32, 256)],
-            ),
-            knob("block_panels", "memory", [1, 2, 4, 8] if streaming else [8, 16, 4, 2]),
+            knob(prefix + "block_depth", "memory", depths),
+            knob(prefix + "block_rows", "memory", [min(rows, limit) for limit in row_limits]),
+            knob(prefix + "block_panels", "memory", [1, 2, 4, 8] if streaming else [8, 16, 4, 2]),
             # With hardly any arithmetic between loads, the processor's own prefetcher does better alone.
-            knob("prefetch", "memory", ["off", "on"] if kernel.row.attr <= _BARE_ROWS else ["on", "off"]),
+            knob(
+                prefix + "prefetch",
+                "memory",
+                ["off", "on"] if kernel.row.attr <= _BARE_ROWS else ["on", "off"],
+            ),
         ]
-    return [*knobs, knob("sharing", "threading", ["even", "dynamic", "serial"])]
+    return [*knobs, knob(prefix + "sharing", "threading", SHARINGS)]
 
 
 def plan_for(kernel: Contraction, prefix: str, choices: Choices) -> Plan:
-    tile_rows, tile_vectors = map(int, choices[prefix + "tile"].split("x"))
+    tile_rows, tile_vectors = tile_of(choices[prefix + "tile"])
     depth = _largest(kernel.depth.attr)
     return Plan(
         tile_rows=tile_rows,
@@ -99,6 +110,14 @@ def plan_for(kernel: Contraction, prefix: str, choices: Choices) -> Plan:
         prefetch=choices.get(prefix + "prefetch") == "on",
         sharing=choices[prefix + "sharing"],
     )
+
+
+def scratch_floats(kernel: Contraction, plan: Plan) -> int:
+    block_columns = plan.block_panels * plan.tile_vectors * MAX_LANES
+    if not kernel.softmax:
+        return plan.block_rows * block_columns
+    sums = plan.block_rows * padded_columns(kernel.column.attr, plan.tile_vectors)
+    return plan.tile_rows * block_columns + sums
 
 
 def _largest(extent: int) -> int:

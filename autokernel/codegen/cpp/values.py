@@ -1,7 +1,7 @@
 """Expressions as C++: a vector where the value differs between lanes, a scalar where it does not."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +12,7 @@ from autokernel.codegen.kernels import Tensor
 from autokernel.codegen.rewrite import Lanes
 from autokernel.codegen.rows import MAX_STRIDE, runs_along
 
-_VECTOR_FUNCTIONS = frozenset({"abs", "sqrt", "exp", "log", "tanh", "erf", "maximum", "minimum"})
-_VECTOR_FUNCTIONS |= {"log1p", "expm1"}
+_VECTOR_FUNCTIONS = {"abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "maximum", "minimum"}
 _TYPES = {"float": ("float", "Vec"), "bool": ("bool", "Mask"), "int": ("Index", "Index")}
 
 
@@ -57,7 +56,18 @@ class CppEmitter(Emitter[Loop]):
             self.emit(body())
         if len(lines) == 1 and "\n" not in lines[0]:
             return f"{head} AK_LAMBDA {{ {lines[0]} }}"
-        return "\n".join([f"{head} AK_LAMBDA {{", *indented(lines, "  "), "}"])
+        return block(f"{head} AK_LAMBDA", lines)
+
+    def scalar_function(self, variables: Mapping[Expr, str], body: Callable[[], str], tail: str = "") -> str:
+        """A lambda that takes `variables`, and then the parameters in `tail`."""
+        return self.function(f"[=]({_parameters(variables, tail)})", variables, Loop(), body)
+
+    def vector_function(
+        self, variables: Mapping[Expr, str], body: Callable[[], str], tail: str = "", capture: str = "="
+    ) -> str:
+        """The same with `lanes` before the tail. The last variable runs along them."""
+        head = f"[{capture}]({_parameters(variables, 'int lanes', tail)})"
+        return self.function(head, variables, Loop(Lanes(list(variables)[-1]), count="lanes"), body)
 
     def store(self, target: Tensor, address: Expr, body: Expr) -> str:
         pointer, loop = self.pointers[target], self.context
@@ -71,8 +81,8 @@ class CppEmitter(Emitter[Loop]):
         first, position = self.value(loop.lanes.variable), self.fresh("p")
         with self.scope({loop.lanes.variable: position}, Loop()) as lines:
             self.emit(f"{pointer}[{self.value(address)}] = {value}[{position} - {first}];")
-        head = f"for (Index {position} = {first}; {position} < {first} + {loop.count}; ++{position}) {{"
-        return "\n".join([head, *indented(lines, "  "), "}"])
+        head = f"for (Index {position} = {first}; {position} < {first} + {loop.count}; ++{position})"
+        return block(head, lines)
 
     def format(self, expr: Expr) -> str:
         is_vector = self.is_vector(expr)
@@ -85,18 +95,7 @@ class CppEmitter(Emitter[Loop]):
             case "hole":
                 return expr.attr if is_vector else f"{expr.attr}[{self.context.lane}]"
             case "load":
-                pointer, address = self.pointers[expr.attr], self.value(expr.args[0])
-                if (
-                    is_vector
-                    and self.context.lanes
-                    and (stride := self.context.lanes.stride(expr.args[0])) != 1
-                ):
-                    return f"load_every<{stride}>({pointer} + {address}, {self.context.count})"
-                return (
-                    f"load({pointer} + {address}, {self.context.count})"
-                    if is_vector
-                    else f"{pointer}[{address}]"
-                )
+                return self._load(expr, is_vector)
             case "checked":
                 return f"step.checked({self.value(expr.args[0])}, {expr.attr})"
             case "reduce":
@@ -134,6 +133,15 @@ class CppEmitter(Emitter[Loop]):
 
     def _varies(self, expr: Expr) -> bool:
         return self.context.lanes is not None and self.context.lanes.varies(expr)
+
+    def _load(self, expr: Expr, is_vector: bool) -> str:
+        pointer, address = self.pointers[expr.attr], self.value(expr.args[0])
+        if not is_vector:
+            return f"{pointer}[{address}]"
+        assert self.context.lanes is not None
+        stride = self.context.lanes.stride(expr.args[0])
+        function = "load" if stride == 1 else f"load_every<{stride}>"
+        return f"{function}({pointer} + {address}, {self.context.count})"
 
     def _needs_single_lanes(self, expr: Expr) -> bool:
         assert self.context.lanes is not None
@@ -174,6 +182,14 @@ class CppEmitter(Emitter[Loop]):
             f"[&](Index {name})", {variable: name}, self.context, lambda: f"return {self.value(body)};"
         )
         return f"fold<{combine}>({variable.attr}, {term})"
+
+
+def block(head: str, lines: Iterable[str]) -> str:
+    return "\n".join([f"{head} {{", *indented(lines, "  "), "}"])
+
+
+def _parameters(variables: Mapping[Expr, str], *others: str) -> str:
+    return ", ".join([*(f"Index {name}" for name in variables.values()), *filter(None, others)])
 
 
 def _literal(expr: Expr) -> str:

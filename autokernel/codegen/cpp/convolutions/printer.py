@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autokernel.codegen import index
-from autokernel.codegen.candidate import Printed, PrintedStep, buffer_text
+from autokernel.codegen.candidate import Printed
 from autokernel.codegen.convolution import Axis, Convolution
-from autokernel.codegen.cpp.convolutions.schedule import Plan, convolution_knobs, plan_for, scratch_floats
+from autokernel.codegen.cpp.convolutions.schedule import (
+    ConvolutionPlan,
+    convolution_knobs,
+    convolution_plan,
+    scratch_floats,
+)
 from autokernel.codegen.cpp.convolutions.transforms import Matrix, Transform
 from autokernel.codegen.cpp.schedule import padded_columns
-from autokernel.codegen.cpp.step import Step
-from autokernel.codegen.emitter import indented
+from autokernel.codegen.cpp.step import Step, flat, joined, plan_struct, struct
 from autokernel.codegen.expr import Expr, make, var, walk
 from autokernel.codegen.fusion import constant_tensors
 from autokernel.codegen.kernels import Kernel, Pack, Tensor, loads, reads
@@ -34,7 +38,7 @@ def print_convolutions(kernels: Sequence[Kernel], choices: Choices) -> dict[Tens
     packs = {kernel.target: kernel for kernel in kernels if isinstance(kernel, Pack)}
     printed = {}
     for name, kernel in _named(kernels):
-        printer = _Printer(name, kernel, plan_for(kernel, f"{name}.", choices))
+        printer = _Printer(name, kernel, convolution_plan(kernel, f"{name}.", choices))
         printed[kernel.right] = printer.weights(packs[kernel.right])
         printed[kernel.target] = printer.convolution()
     return printed
@@ -47,17 +51,17 @@ def _named(kernels: Sequence[Kernel]) -> list[tuple[str, Convolution]]:
 
 
 class _Printer:
-    def __init__(self, name: str, kernel: Convolution, plan: Plan) -> None:
+    def __init__(self, name: str, kernel: Convolution, plan: ConvolutionPlan) -> None:
         self._name, self._plan, self._plan_name = name, plan, f"{name.capitalize()}Plan"
         self._given = kernel
         self._kernel = kernel if _reads_in_place(kernel) else _on_a_copy(kernel, f"{name}_image")
         self._method = "depthwise" if kernel.depthwise else "winograd" if plan.transforms else "convolve"
-        self._buffers: dict[str, str] = {}
 
     def weights(self, pack: Pack) -> Printed:
-        step = Step(f"{self._name}_pack", reads(pack), [pack.target])
+        step = Step(f"{self._name}_pack", reads(pack), pack.target)
+        step.declarations.append(self._declarations())
         variables = {pack.batch: "group", pack.depth: "k", pack.column: "column"}
-        step.define("value", variables, lambda: f"return {step.emitter.vector(pack.body)};", ", int lanes")
+        step.define_vector("value", variables, lambda: f"return {step.emitter.vector(pack.body)};")
         groups, depth, columns = pack.target.shape
         target, vectors = pack.target.name, self._plan.tile_vectors
         if self._plan.transforms:
@@ -65,9 +69,8 @@ class _Printer:
             call = f"pack_winograd<{self._plan_name}>(step, {target}, value);"
         else:
             call = f"pack<{vectors}>(step, {target}, {groups}, {depth}, {columns}, value);"
-        function, printed = step.ending_in(call, pack)
-        packed = _flat(target, groups * depth * padded_columns(columns, vectors))
-        return Printed(f"{self._declarations()}\n\n{function}", [printed], {target: buffer_text(packed)})
+        step.add_buffer(flat(target, groups * depth * padded_columns(columns, vectors)))
+        return step.ending_in(call, pack)
 
     def convolution(self) -> Printed:
         kernel = self._kernel
@@ -78,11 +81,10 @@ class _Printer:
         if Lanes(kernel.column).stride(address) != 1 and Lanes(pixel).stride(address) == 1:
             columns = kernel.batch.attr * padded_columns(kernel.column.attr, 1)
             held = Tensor(f"{self._name}_held", (kernel.row.attr, columns), (columns, 1))
-            self._buffers[held.name] = buffer_text(held)
             parts += [self._compute(held), self._finish_planes(held, pixel, address, by_pixel(kernel.body))]
         else:
             parts.append(self._compute(None))
-        return Printed("\n\n".join(text for text, _ in parts), [step for _, step in parts], self._buffers)
+        return joined(parts)
 
     def _declarations(self) -> str:
         kernel, plan = self._kernel, self._plan
@@ -91,36 +93,33 @@ class _Printer:
         if not kernel.depthwise:
             names += ["tile_vectors", "last_rows", "block_rows", "block_depth"]
         if self._method == "convolve":
-            constants |= {"groups": kernel.batch.attr, "joined": int(_taps_join(kernel))}
+            constants |= {"groups": kernel.batch.attr, "joined": _taps_join(kernel)}
             constants["streams"] = len(_streams(kernel))
-        constants |= {name: int(getattr(plan, name)) for name in names}
-        members = [f"using Down = {_axis(kernel.down)};", f"using Across = {_axis(kernel.across)};"]
-        members += [f"static constexpr Index {name} = {value};" for name, value in constants.items()]
-        members.append(f"static constexpr Sharing sharing = {plan.sharing};")
-        members += map(_transform, ("DownTransform", "AcrossTransform"), plan.transforms or ())
+        constants |= {name: getattr(plan, name) for name in names}
+        types = [f"using Down = {_axis(kernel.down)};", f"using Across = {_axis(kernel.across)};"]
+        types += map(_transform, ("DownTransform", "AcrossTransform"), plan.transforms or ())
         header = "convolution" if self._method == "convolve" else self._method
         includes = [f'#include "ak/{name}.h"' for name in (header, "planes")]
-        # Unnamed, or the loader would give every candidate the matrices of the first.
-        struct = ["namespace {", f"struct {self._plan_name} {{", *indented(members, "  "), "};", "}"]
-        return "\n".join([*includes, *struct])
+        plan_type = plan_struct(self._plan_name, constants, plan.sharing, types)
+        # In an unnamed namespace, or the loader would give every candidate the matrices of the first.
+        return "\n".join([*includes, "namespace {", plan_type, "}"])
 
-    def _stage(self) -> tuple[str, PrintedStep]:
+    def _stage(self) -> Printed:
         given, staged = self._given, self._kernel.left.attr
-        self._buffers[staged.name] = buffer_text(staged)
-        step = Step(f"{self._name}_stage", _tensors(given.left), [staged])
+        step = Step(f"{self._name}_stage", _tensors(given.left), staged)
+        step.add_buffer(staged)
         variables = {given.image: "image", given.channel: "channel", given.y: "y", given.x: "x"}
-        step.define("read", variables, lambda: f"return {step.emitter.vector(given.left)};", ", int lanes")
+        step.define_vector("read", variables, lambda: f"return {step.emitter.vector(given.left)};")
         shape = f"{_axis(given.down)}, {_axis(given.across)}, {given.channel.attr}"
         return step.ending_in(f"stage_image<{shape}>(step, {given.image.attr}, read, {staged.name});", given)
 
-    def _compute(self, held: Tensor | None) -> tuple[str, PrintedStep]:
+    def _compute(self, held: Tensor | None) -> Printed:
         kernel = self._kernel
         target, epilogue = (held, []) if held else (kernel.target, _tensors(kernel.body))
-        scratch = (
-            [] if kernel.depthwise else [_flat(f"{self._name}_sums", scratch_floats(kernel, self._plan))]
-        )
-        self._buffers |= {tensor.name: buffer_text(tensor, per_thread=True) for tensor in scratch}
-        step = Step(self._name, [*_tensors(kernel.left), kernel.right, *epilogue], [target, *scratch])
+        sums = None if kernel.depthwise else flat(f"{self._name}_sums", scratch_floats(kernel, self._plan))
+        step = Step(self._name, [*_tensors(kernel.left), kernel.right, *epilogue], target, sums)
+        if held:
+            step.add_buffer(held)
         emitter = step.emitter
         start = substitution({kernel.channel: index.literal(0)})(kernel.left.args[0])
         step.define(
@@ -131,9 +130,9 @@ class _Printer:
         waiting = f"{target.name} + held_at<{kernel.column.attr}>({kernel.row.attr}, group, row, column)"
 
         def finish() -> str:
-            return (
-                f"store({waiting}, result);" if held else emitter.store(target, kernel.address, kernel.body)
-            )
+            if held:
+                return f"store({waiting}, result);"
+            return emitter.store(target, kernel.address, kernel.body)
 
         def touches() -> str:
             if held:
@@ -142,23 +141,20 @@ class _Printer:
             return "\n".join(f"visit({place});" for place in places)
 
         place = {kernel.batch: "group", kernel.row: "row", kernel.column: "column"}
-        step.define("finish", place, finish, ", int lanes, Vec result")
-        step.define("touches", place, touches, ", auto visit")
-        arguments = ["pixel", kernel.right.name, *(tensor.name for tensor in scratch), "finish", "touches"]
+        step.define_vector("finish", place, finish, "Vec result")
+        step.define("touches", place, touches, "auto visit")
+        arguments = ["pixel", kernel.right.name, *([sums.name] if sums else []), "finish", "touches"]
         call = f"{self._method}<{self._plan_name}>(step, {kernel.image.attr}, {', '.join(arguments)});"
         return step.ending_in(call, self._given)
 
-    def _finish_planes(self, held: Tensor, pixel: Expr, address: Expr, body: Expr) -> tuple[str, PrintedStep]:
+    def _finish_planes(self, held: Tensor, pixel: Expr, address: Expr, body: Expr) -> Printed:
         kernel = self._kernel
-        step = Step(f"{self._name}_finish", [held, *_tensors(body)], [kernel.target])
+        step = Step(f"{self._name}_finish", [held, *_tensors(body)], kernel.target)
         variables = {kernel.batch: "group", kernel.image: "image", kernel.column: "column", pixel: "pixel"}
         result = make("hole", "float", *variables, attr=kernel.result.attr)
         body = substitution({expr: result for expr in walk(body) if expr.op == "hole"})(body)
-        step.define(
-            "finish",
-            variables,
-            lambda: step.emitter.store(kernel.target, address, body),
-            ", int lanes, Vec result",
+        step.define_vector(
+            "finish", variables, lambda: step.emitter.store(kernel.target, address, body), "Vec result"
         )
         shape = f"{kernel.batch.attr}, {kernel.column.attr}, {pixel.attr}"
         call = f"finish_planes<{shape}>(step, {kernel.image.attr}, {held.name}, finish);"
@@ -201,10 +197,6 @@ def _tensors(expr: Expr) -> list[Tensor]:
     return [load.attr for load in loads(expr)]
 
 
-def _flat(name: str, floats: int) -> Tensor:
-    return Tensor(name, (floats,), (1,))
-
-
 def _axis(axis: Axis) -> str:
     return f"Axis<{axis.size}, {axis.window}, {axis.stride}, {axis.padding}, {axis.dilation}>"
 
@@ -221,4 +213,4 @@ def _transform(name: str, transform: Transform) -> str:
         constant("double", "weights", transform.weights),
         constant("float", "outputs", transform.outputs),
     ]
-    return "\n".join([f"struct {name} {{", *indented(members, "  "), "};"])
+    return struct(name, members)

@@ -1,33 +1,41 @@
 """The methods and blockings that the search may try for a convolution, ranked by a cycle model."""
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from autokernel.codegen.convolution import Convolution
 from autokernel.codegen.cpp.convolutions.transforms import MOST_POINTS, Transform, phase_points, transform
-from autokernel.codegen.cpp.schedule import VECTOR_WIDTHS, ceil_div, contraction_knobs, round_up
+from autokernel.codegen.cpp.schedule import (
+    SHARINGS,
+    ceil_div,
+    contraction_knobs,
+    knob,
+    round_up,
+    tile_name,
+    tile_of,
+)
 from autokernel.codegen.expr import var
-from autokernel.core.knob import DIRECT, Choices, Concern, Knob
+from autokernel.codegen.rewrite import MAX_LANES
+from autokernel.core.knob import DIRECT, Choices, Knob
 
-_LINE = max(VECTOR_WIDTHS)
+_CACHE_LINE = 16  # floats, as LINE in window.h
 _RESULTS = (2, 4, 6)  # along an axis of a Winograd tile
-_MOST_POINTS_IN_2D = 6  # the errors of the two axes multiply
+_MAX_POINTS_IN_2D = 6  # the errors of the two axes multiply
 _LONGEST_SPAN = 16  # a row of a tile must fit the registers
-_FEWEST_CHANNELS = 8
+_MIN_CHANNELS = 8
 _METHODS_OFFERED = 3  # beside the direct one
 # Costs are in multiply-adds of one lane.
 _COLD_WEIGHT = 7  # to read a weight from memory: in a model, none stays in cache until the next call
 _EXPOSED = 0.3  # the part of the shorter of arithmetic and traffic that the longer does not hide
 _TRANSFORM = 8  # for each axis, to take one value into or out of the transformed domain
 _WORTH_THE_ROUNDING = 0.9
-_MOST_TILE_ROWS, _MOST_TILE_VECTORS = 8, 4
+_MAX_TILE_ROWS, _MAX_TILE_VECTORS = 8, 4
 _SHARED_BATCH = 2
-_FEWEST_BLOCK_ROWS = 24  # or a block waits for its weights
+_MIN_BLOCK_ROWS = 24  # or a block waits for its weights
 
 
 @dataclass(frozen=True)
-class Plan:
+class ConvolutionPlan:
     """The constants of convolution.h, winograd.h and depthwise.h."""
 
     transforms: tuple[Transform, Transform] | None
@@ -47,15 +55,12 @@ class Plan:
 def convolution_knobs(
     kernel: Convolution, prefix: str, weights_are_prepared: bool, shares_weights: bool
 ) -> list[Knob]:
-    def knob(name: str, concern: Concern, values: Sequence[object]) -> Knob:
-        return Knob(name=prefix + name, concern=concern, values=tuple(dict.fromkeys(map(str, values))))
-
-    sharing = knob("sharing", "threading", ["even", "dynamic", "serial"])
-    prefetch = knob("prefetch", "memory", ["on", "off"])
+    sharing = knob(prefix + "sharing", "threading", SHARINGS)
+    prefetch = knob(prefix + "prefetch", "memory", ["on", "off"])
     if kernel.depthwise:
         width = kernel.across.results
         strips = [ceil_div(width, ceil_div(width, limit)) for limit in (8, 4, 12)]
-        return [knob("strip", "compute", strips), prefetch, sharing]
+        return [knob(prefix + "strip", "compute", strips), prefetch, sharing]
     methods = _methods(kernel) if weights_are_prepared else [DIRECT]
     if shares_weights and weights_are_prepared:  # every batch size must transform them alike
         methods = [_methods(replace(kernel, image=var(_SHARED_BATCH)))[0], DIRECT]
@@ -66,30 +71,30 @@ def convolution_knobs(
     # Shorter sums round less, which the transforms would magnify.
     depths = (512, 256, 128, 64) if methods[0] == DIRECT else (256, 128, 512, 64)
     return [
-        knob("method", "compute", methods),
-        knob("tile", "compute", sorted(tiles, key=_is_lopsided)),
-        knob("block_kb", "memory", [256, 512, 128, 1024]),
-        knob("block_depth", "memory", [min(limit, kernel.right.shape[1]) for limit in depths]),
+        knob(prefix + "method", "compute", methods),
+        knob(prefix + "tile", "compute", sorted(tiles, key=_is_lopsided)),
+        knob(prefix + "block_kb", "memory", [256, 512, 128, 1024]),
+        knob(prefix + "block_depth", "memory", [min(limit, kernel.right.shape[1]) for limit in depths]),
         prefetch,
         sharing,
     ]
 
 
-def plan_for(kernel: Convolution, prefix: str, choices: Choices) -> Plan:
+def convolution_plan(kernel: Convolution, prefix: str, choices: Choices) -> ConvolutionPlan:
     prefetch, sharing = choices[prefix + "prefetch"] == "on", choices[prefix + "sharing"]
     if kernel.depthwise:
         strip = int(choices[prefix + "strip"])
-        return Plan(None, strip, 1, strip, strip, kernel.taps, prefetch, sharing)
+        return ConvolutionPlan(None, strip, 1, strip, strip, kernel.taps, prefetch, sharing)
     method = choices[prefix + "method"]
     transforms, rows = _transforms(kernel, method), _rows(kernel, method)
-    tile_rows, tile_vectors = map(int, choices[prefix + "tile"].split("x"))
-    width = tile_vectors * _LINE
+    tile_rows, tile_vectors = tile_of(choices[prefix + "tile"])
+    width = tile_vectors * MAX_LANES
     if transforms:
         row_floats = transforms[0].points * transforms[1].points * (kernel.channels + width)
     else:
         row_floats = kernel.channels * min(kernel.taps, kernel.down.stride * kernel.across.stride) + width
-    limit = max(int(choices[prefix + "block_kb"]) * 256 // row_floats, _FEWEST_BLOCK_ROWS)
-    return Plan(
+    limit = max(int(choices[prefix + "block_kb"]) * 256 // row_floats, _MIN_BLOCK_ROWS)
+    return ConvolutionPlan(
         transforms=transforms,
         tile_rows=tile_rows,
         tile_vectors=tile_vectors,
@@ -101,31 +106,31 @@ def plan_for(kernel: Convolution, prefix: str, choices: Choices) -> Plan:
     )
 
 
-def scratch_floats(kernel: Convolution, plan: Plan) -> int:
-    sums = plan.block_rows * plan.tile_vectors * _LINE
+def scratch_floats(kernel: Convolution, plan: ConvolutionPlan) -> int:
+    sums = plan.block_rows * plan.tile_vectors * MAX_LANES
     if not plan.transforms:
         return sums
-    return plan.points * (plan.block_rows * round_up(kernel.channels, _LINE) + sums + 2 * _LINE)
+    return plan.points * (plan.block_rows * round_up(kernel.channels, _CACHE_LINE) + sums + 2 * _CACHE_LINE)
 
 
 def _is_lopsided(tile: str) -> bool:
     """Each row takes an integer register, and each vector a load from L2 for every step of depth."""
-    rows, vectors = map(int, tile.split("x"))
-    return rows > _MOST_TILE_ROWS or vectors > _MOST_TILE_VECTORS
+    rows, vectors = tile_of(tile)
+    return rows > _MAX_TILE_ROWS or vectors > _MAX_TILE_VECTORS
 
 
 def _transforms(kernel: Convolution, method: str) -> tuple[Transform, Transform] | None:
     """A method other than the direct one is named for the results of its tile, as in "4x4"."""
     if method == DIRECT:
         return None
-    high, broad = map(int, method.split("x"))
+    high, broad = tile_of(method)
     down, across = kernel.down, kernel.across
     return transform(high, down.window, down.stride), transform(broad, across.window, across.stride)
 
 
 def _rows(kernel: Convolution, method: str) -> int:
     """Of the product, for the example's batch. They steer the schedule only: it is right for any batch."""
-    high, broad = (1, 1) if method == DIRECT else map(int, method.split("x"))
+    high, broad = (1, 1) if method == DIRECT else tile_of(method)
     return (
         int(kernel.image.attr) * ceil_div(kernel.down.results, high) * ceil_div(kernel.across.results, broad)
     )
@@ -133,10 +138,10 @@ def _rows(kernel: Convolution, method: str) -> int:
 
 def _methods(kernel: Convolution) -> list[str]:
     axes = kernel.down, kernel.across
-    if kernel.batch.attr > 1 or kernel.channels < _FEWEST_CHANNELS or any(a.dilation > 1 for a in axes):
+    if kernel.batch.attr > 1 or kernel.channels < _MIN_CHANNELS or any(a.dilation > 1 for a in axes):
         return [DIRECT]
     overlapping = [axis.window > axis.stride and axis.results > 1 for axis in axes]
-    most = _MOST_POINTS_IN_2D if all(overlapping) else MOST_POINTS
+    most = _MAX_POINTS_IN_2D if all(overlapping) else MOST_POINTS
     sizes = [
         [
             results
@@ -146,7 +151,7 @@ def _methods(kernel: Convolution) -> list[str]:
         ]
         for axis, overlaps in zip(axes, overlapping, strict=True)
     ]
-    tiles = [f"{high}x{broad}" for high, broad in itertools.product(*sizes) if high * broad > 1]
+    tiles = [tile_name(high, broad) for high, broad in itertools.product(*sizes) if high * broad > 1]
     best = sorted(tiles, key=lambda method: _cost(kernel, method))[:_METHODS_OFFERED]
     return sorted([DIRECT, *best], key=lambda method: _cost(kernel, method))
 
