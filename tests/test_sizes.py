@@ -100,6 +100,7 @@ PROBLEMS = {
         "self.p = nn.Embedding(300, 5)",
     ),
     "columns": (BOTH, "return x.mT * 2 + x.amax(1, keepdim=True).mT, x.argmax(1)", "randn(2, 3, 20)"),
+    "sizes_as_values": (BOTH, "return torch.cat([x, x], 1).std(1), x.cos() ** x.shape[1]", "randn(3, 7)"),
     "scores": (BOTH, "return (x @ x.mT).softmax(-1) @ x", "randn(3, 7, 18)"),
     "prefill": (HEADS, ATTEND, f"randn(3, 4, 5, 20), {CACHE}"),
     "decode": ({**HEADS, 0: {0: "b"}}, ATTEND, f"randn(3, 4, 1, 20), {CACHE}"),

@@ -15,11 +15,12 @@ from autokernel.codegen.lowering.builder import (
     require,
     rule,
 )
+from autokernel.codegen.size import Size
 
 _RANK: list[Kind] = ["bool", "int", "float"]
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 _FLOAT_FUNCTIONS = ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos")
-_MAX_EXPANDED_POWER = 8
+_EXPANDED_POWERS = (0.5, *range(1, 9))
 _MISH_IS_LINEAR = 20
 
 
@@ -105,7 +106,7 @@ def _power(_: Builder, result: Result, base: Any, exponent: Any) -> Definition:
 
     def define(point: Point) -> Expr:
         x = element(base, point, "float")
-        if isinstance(exponent, Operand) or abs(exponent) not in (0.5, *range(1, _MAX_EXPANDED_POWER + 1)):
+        if isinstance(exponent, Operand | Size) or abs(exponent) not in _EXPANDED_POWERS:
             return apply("pow", x, element(exponent, point, "float"))
         power = apply("sqrt", x) if abs(exponent) == 0.5 else x
         for _ in range(1, int(abs(exponent))):

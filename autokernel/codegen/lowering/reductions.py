@@ -14,6 +14,7 @@ from autokernel.codegen.lowering.builder import (
     Point,
     Result,
     require,
+    require_fixed,
     rule,
 )
 from autokernel.codegen.lowering.pointwise import apply
@@ -161,6 +162,12 @@ def _variance_and_mean(
     **_options: Any,
 ) -> tuple[Definition, Definition]:
     over = _Reduction(source, axes)
+    correction = 1 if correction is None else correction
+    if correction in (0, 1):
+        freedom: float = over.count - int(correction)  # `std` passes a float, which would fix a varying size
+    else:
+        require_fixed([over.count], "this correction for variances")
+        freedom = max(0, over.count - correction)
 
     # Measured from the first element, the mean of a constant row is exact and its variance is zero.
     def define_mean(point: Point) -> Expr:
@@ -174,7 +181,7 @@ def _variance_and_mean(
     def define_variance(point: Point) -> Expr:
         center = mean(over.keepdim(point))
         squares = over("sum", point, lambda x: apply("mul", apply("sub", x, center), apply("sub", x, center)))
-        return apply("div", squares, max(0, over.count - (1 if correction is None else correction)))
+        return apply("div", squares, freedom)
 
     return define_variance, lambda point: mean(over.keepdim(point))
 
