@@ -64,6 +64,12 @@ def test_what_follows_a_convolution_gathers_nothing(name, tmp_path):
     assert after_staging and not re.search(r"per_lane|scatter", "".join(after_staging))
 
 
+def test_weights_may_have_the_names_of_the_generators_buffers(tmp_path):
+    init = "self.x0, self.t1 = nn.Parameter(randn(7)), nn.Parameter(randn(7))"
+    path = write_problem(tmp_path, "return x.sum(0) * self.x0 + self.t1", "randn(3, 7)", init)
+    assert_computes_the_problem(path, Generator(path, "cpp").source({}))
+
+
 def test_an_index_out_of_range_raises_as_in_pytorch(tmp_path):
     candidate = load_candidate(
         tmp_path, Generator(write_problem(tmp_path, *CASES["embedding"]), "cpp").source({})

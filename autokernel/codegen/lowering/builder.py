@@ -1,6 +1,6 @@
 """What a lowering rule works with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -49,10 +49,15 @@ class Result:
 
 
 class Builder:
-    def __init__(self, for_gpu: bool) -> None:
+    def __init__(self, for_gpu: bool, weight_names: Collection[str]) -> None:
         self.for_gpu = for_gpu
         self.kernels: list[Kernel] = []
+        self._weight_names = weight_names
         self._tensors = 0
+
+    def free_name(self, name: str) -> str:
+        """A program's buffers share their names with the keys of the state_dict."""
+        return self.free_name(f"{name}_") if name in self._weight_names else name
 
     def require_dtype(self, dtype: torch.dtype) -> None:
         narrow = dtype in (torch.float16, torch.bfloat16)
@@ -66,7 +71,7 @@ class Builder:
         require(0 not in shape, "empty tensors")
         require(index.is_dense(shape, strides), "results with gaps or overlaps")
         self._tensors += 1
-        return Operand(Tensor(f"t{self._tensors}", shape, strides, dtype), shape, strides)
+        return Operand(Tensor(self.free_name(f"t{self._tensors}"), shape, strides, dtype), shape, strides)
 
     def map(
         self,

@@ -40,12 +40,14 @@ def lower(path: Path, for_gpu: bool) -> Lowered:
     require(all(isinstance(value, torch.Tensor) for value in real_inputs), "inputs that are not tensors")
     symbols = Symbols({} if for_gpu else file.dynamic_dims, real_inputs)
     fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=symbols.environment)
-    tracer = _Tracer(Builder(for_gpu), symbols)
+    real_weights = model.state_dict()
+    builder = Builder(for_gpu, real_weights)
+    tracer = _Tracer(builder, symbols)
 
     def declare(
         name: str, real: torch.Tensor, role: Literal["input", "weight"], layout: Layout
     ) -> tuple[torch.Tensor, Tensor]:
-        tracer.builder.require_dtype(real.dtype)
+        builder.require_dtype(real.dtype)
         require(real.numel(), "empty tensors")
         with fake_mode:
             fake = torch.empty_strided(*layout, dtype=real.dtype, device="cpu")
@@ -56,12 +58,12 @@ def lower(path: Path, for_gpu: bool) -> Lowered:
         return _runs_on(model, ((symbols.layout(at, sizes), x.dtype) for at, x in enumerate(real_inputs)))
 
     inputs = [
-        declare(f"x{position}", real, "input", symbols.layout(position, symbols.traced))
+        declare(builder.free_name(f"x{position}"), real, "input", symbols.layout(position, symbols.traced))
         for position, real in enumerate(real_inputs)
     ]
     weights = {
         name: declare(name, real, "weight", (real.shape, real.stride()))
-        for name, real in model.state_dict().items()
+        for name, real in real_weights.items()
     }
     state = {name: fake for name, (fake, _) in weights.items()}
     try:
@@ -80,7 +82,7 @@ def lower(path: Path, for_gpu: bool) -> Lowered:
         inputs=tuple(tensor for _, tensor in inputs),
         weights=tuple(tensor for _, tensor in weights.values()),
         outputs=outputs,
-        kernels=tuple(tracer.builder.kernels),
+        kernels=tuple(builder.kernels),
         shares_weights=getattr(file.module, "SHARES_WEIGHTS", False),
     )
 
@@ -106,7 +108,7 @@ class _Tracer(TorchDispatchMode):
 
     def __init__(self, builder: Builder, symbols: Symbols) -> None:
         super().__init__()
-        self.builder, self._symbols = builder, symbols
+        self._builder, self._symbols = builder, symbols
         # The fake tensor is kept so that its storage's address is not used again.
         self._contents: dict[int, tuple[torch.Tensor, Tensor]] = {}
 
@@ -119,7 +121,7 @@ class _Tracer(TorchDispatchMode):
         outputs = []
         for result in map(self._operand, results):
             strides = result.strides if index.is_dense(result.shape, result.strides) else None
-            outputs.append(self.builder.map(result, result.shape, strides, result.tensor.dtype).tensor)
+            outputs.append(self._builder.map(result, result.shape, strides, result.tensor.dtype).tensor)
         return tuple(outputs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -173,14 +175,14 @@ class _Tracer(TorchDispatchMode):
     def _apply_rule(self, name: str, results: list[torch.Tensor], args: Any, kwargs: Any) -> None:
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._operand, (args, kwargs))
         args, kwargs = pytree.tree_map_only(torch.SymInt, self._symbols.size, (args, kwargs))
-        self.builder.require_dtype(results[0].dtype)
+        self._builder.require_dtype(results[0].dtype)
         require(
-            len(self.builder.kernels) < _MAX_OPERATIONS,
+            len(self._builder.kernels) < _MAX_OPERATIONS,
             f"problems of more than {_MAX_OPERATIONS:,} primitive operations, such as a long Python loop",
         )
         try:
             call = inspect.signature(RULES[name]).bind(
-                self.builder, self._result(results[0]), *args, **kwargs
+                self._builder, self._result(results[0]), *args, **kwargs
             )
         except TypeError:
             raise UnsupportedError(f"the generator does not support this form of {name}") from None
@@ -203,4 +205,4 @@ class _Tracer(TorchDispatchMode):
 
     def _define(self, result: torch.Tensor, definition: Definition) -> None:
         layout = self._result(result)
-        self.bind(result, self.builder.map(definition, layout.shape, layout.strides, result.dtype).tensor)
+        self.bind(result, self._builder.map(definition, layout.shape, layout.strides, result.dtype).tensor)
