@@ -7,19 +7,22 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from autokernel.capture.graphs import capture
+from autokernel.capture.entries import Entries
+from autokernel.capture.graphs import capture_entries
 
 WIDTH, HEADS, LENGTH = 16, 4, 6
 
 
 def capture_module(model, *inputs, for_gpu=False):
+    """The graphs of one call at fixed shapes, and the notes on what was left out."""
     torch._dynamo.reset()
     file = SimpleNamespace(
         keywords=(),
         inputs=lambda: [item.clone() if isinstance(item, torch.Tensor) else item for item in inputs],
         run=torch.no_grad()(lambda model, inputs: model(*inputs)),
     )
-    return capture(file, model.eval(), for_gpu)
+    graphs, notes, _ = capture_entries(file, model.eval(), Entries({}, []), for_gpu)
+    return graphs, notes
 
 
 def split_heads(x):

@@ -13,10 +13,16 @@ _MASKED_OUT = -1e4  # the mildest value that models add to hide a score
 
 def valid_range(region: Region, node: Node, tensor: torch.Tensor) -> tuple[int, int] | None:
     """For integers: the whole axis if they do nothing but index, or else the range that was seen."""
+    seen = seen_range(tensor)
+    if seen and (length := _indexed_length(region, node)):
+        return min(0, seen[0]), length - 1
+    return seen
+
+
+def seen_range(tensor: torch.Tensor) -> tuple[int, int] | None:
+    """None unless it holds integers."""
     if tensor.is_floating_point() or tensor.dtype == torch.bool:
         return None
-    if length := _indexed_length(region, node):
-        return min(0, int(tensor.min())), length - 1
     return int(tensor.min()), int(tensor.max())
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from autokernel.capture.domains import looks_like_mask
+from autokernel.capture.domains import looks_like_mask, seen_range
 from autokernel.capture.excerpt import excerpt
 from autokernel.capture.model_file import ModelFile, user_code
 from autokernel.capture.problem_file import problem_source, stand_in
@@ -130,10 +130,9 @@ def _import(name: str, file: ModelFile) -> ModuleType:
 
 
 def _stored(tensor: torch.Tensor, folder: Path) -> StoredTensor:
-    is_index = not tensor.is_floating_point() and tensor.dtype != torch.bool
     return StoredTensor(
         file=store(tensor, folder),
         spec=spec_of(tensor),
-        valid_range=(int(tensor.min()), int(tensor.max())) if is_index else None,
+        valid_range=seen_range(tensor),
         is_mask=looks_like_mask(tensor),
     )

@@ -62,13 +62,6 @@ class Capture(NamedTuple):
     signatures: list[str]  # of the calls that were traced
 
 
-def capture(
-    file: ModelFile, model: torch.nn.Module, for_gpu: bool = False
-) -> tuple[list[CapturedGraph], list[str]]:
-    """The graphs of one call of the model at fixed shapes, and notes on what was left out."""
-    return capture_entries(file, model, Entries({}, []), for_gpu)[:2]
-
-
 def capture_entries(file: ModelFile, model: torch.nn.Module, entries: Entries, for_gpu: bool) -> Capture:
     """`for_gpu` asks for graphs that are the same on every device, wherever the model is."""
     weight_names = _steady_weights(file, model)
@@ -171,7 +164,7 @@ def _describe(key: str, graph: fx.Graph, recording: Recording, hints: Sequence[s
     written, returned = written_arguments(graph), returned_memory(graph)
     names = {node: namer.fresh(hint) for node, hint in zip(arguments, hints, strict=True)}
     kinds: dict[fx.Node, Kind] = {
-        node: "input" if position in recording.varying or node in written else "weight"
+        node: "input" if position in recording.input_positions or node in written else "weight"
         for position, node in enumerate(arguments)
     }
     gpus = {device for node in graph.nodes for device in devices(node) if device.type != "cpu"}

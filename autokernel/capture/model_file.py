@@ -20,7 +20,7 @@ from autokernel.capture.placement import placed_inputs, placed_model, resolve
 from autokernel.core.errors import SetupError
 from autokernel.core.profile import Placement
 from autokernel.core.record import digest
-from autokernel.runtime.fingerprint import call_signature
+from autokernel.runtime.entry import read_call
 from autokernel.runtime.gate import gates_in, uninstall
 
 _PATCH_CALL = b"Model = _runpy.run_path(str(_loader)"  # as patch/templates/edit.py.j2 writes it
@@ -140,11 +140,9 @@ class ModelFile:
     def signature(self, model: torch.nn.Module) -> str:
         """Of a call on the first inputs, as the patch's gate will spell it."""
         args, kwargs = as_call(self.keywords, self.inputs())
-        if kwargs:
-            with contextlib.suppress(TypeError):  # a decorator takes some of them
-                bound = inspect.signature(model.forward).bind(**kwargs)
-                args, kwargs = bound.args, bound.kwargs
-        return call_signature(args, kwargs)
+        # Only keywords need the parameters, and a traced TorchScript module cannot name its own.
+        parameters = inspect.signature(model.forward) if kwargs else inspect.Signature()
+        return read_call("", parameters, {}, args, kwargs).signature
 
     def _draw(self, seed: int) -> Any:
         seed_everything(seed)

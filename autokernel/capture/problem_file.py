@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import jinja2
 import torch
 from torch.fx import Node
 
@@ -13,15 +12,11 @@ from autokernel.capture.graphs import CapturedGraph
 from autokernel.capture.recording import snapshot
 from autokernel.capture.regions import Region
 from autokernel.capture.replay import Replay
+from autokernel.capture.templates import TEMPLATES
 from autokernel.capture.tensors import spec_of, store, without_overlap
 from autokernel.core.problem import Problem, StoredTensor
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("autokernel.capture", ""),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    keep_trailing_newline=True,
-)
+from autokernel.runtime.memory import strides_of
+from autokernel.runtime.program import Buffer
 
 
 def write_problems(
@@ -103,7 +98,7 @@ def problem_source(
 ) -> str:
     """Each of `weights` is its source, and whether it is a parameter."""
     sources = [*inputs, *(source for source, _ in weights)]
-    return _TEMPLATES.get_template("problem.py.j2").render(
+    return TEMPLATES.get_template("problem.py.j2").render(
         name=name,
         definitions=definitions,
         weights=weights,
@@ -128,5 +123,5 @@ def stand_in(tensor: torch.Tensor, stored: StoredTensor, is_weight: bool) -> str
         source = f"torch.randn({shape}{options}) * {math.prod(shape[1:]) ** -0.5:.3g}"
     else:
         source = f"torch.randn({shape}{options})"
-    row_major = torch.empty(shape, device="meta").stride()
+    row_major = strides_of(Buffer(shape))
     return source if stored.spec.strides == row_major else f"strided({source}, {stored.spec.strides})"

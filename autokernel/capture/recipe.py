@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 from typing import Self
 
-import jinja2
-
+from autokernel.capture.templates import TEMPLATES
 from autokernel.core.errors import SetupError
 from autokernel.core.record import Record
 
@@ -14,9 +13,6 @@ _INTEGERS = ("int64", "int32", "int16", "int8", "uint8")
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
 _ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "long": "int64"}
 _INPUT = re.compile(r"(?:(\w+)=)?([1-9]\d*(?:[x,][1-9]\d*)*)(?::(\w+)(?::([1-9]\d*))?)?")
-_templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("autokernel.capture", "."), keep_trailing_newline=True, trim_blocks=True
-)
 
 
 class Input(Record):
@@ -68,7 +64,7 @@ class Recipe(Record):
         """The text of a model file for the working folder. It needs no autokernel."""
         # A module called `model` would be hidden by the variable.
         plain = self.module.isidentifier() and self.module not in ("model", "Model", "state")
-        return _templates.get_template("model.py.j2").render(
+        return TEMPLATES.get_template("model.py.j2").render(
             **dict(self),
             alias=self.module if plain else "source",
             is_importable=all(part.isidentifier() for part in self.module.split(".")),

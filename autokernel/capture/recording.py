@@ -42,7 +42,7 @@ class Recording:
     symbols: Symbols
     # The arguments of each call. Later calls keep their own weights, and share the rest with the first.
     calls: list[list[torch.Tensor]] = field(default_factory=list)
-    varying: set[int] = field(default_factory=set)  # the positions that held anything but a weight
+    input_positions: set[int] = field(default_factory=set)  # those that held anything but a weight
 
 
 class Recorder:
@@ -75,7 +75,7 @@ class Recorder:
         kept = list(arguments)
         for position, argument in enumerate(arguments):
             if id(argument) not in self.weight_names:
-                recording.varying.add(position)
+                recording.input_positions.add(position)
                 if recording.calls:
                     kept[position] = recording.calls[0][position]
                 elif isinstance(argument, torch.Tensor):
