@@ -36,6 +36,8 @@ def get_inputs():
     return [torch.randn(2, 9, 48), torch.rand(2, 9) > 0.3]
 """
 
+WITH_EMPTY_INPUT = ENCODER.replace("x, mask):", "x, mask, past):").replace("0.3]", "0.3, torch.zeros(2, 0)]")
+
 CHAT = """
 import torch
 from torch import nn
@@ -142,12 +144,34 @@ def test_the_flag_finds_the_axes_that_the_model_lets_vary(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("dims", "cause"), [("{0: {5: 'n'}}", "does not fit"), ("{0: {0: 'n', 1: 'n'}}", "'n' differ in size")]
+    ("dims", "cause"),
+    [
+        ("{0: {5: 'n'}}", "does not fit"),
+        ("{0: {0: 'n', 1: 'n'}}", "'n' differ in size"),
+        ("{2: {1: 'n'}}", "cannot leave it empty"),
+    ],
 )
 def test_wrong_dynamic_dims_are_named(dims, cause, tmp_path):
-    file = model_file(tmp_path, f"{ENCODER}DYNAMIC_DIMS = {dims}")
+    file = model_file(tmp_path, f"{WITH_EMPTY_INPUT}DYNAMIC_DIMS = {dims}")
     with pytest.raises(SetupError, match=cause):
         find_entries(file, file.build())
+
+
+def test_an_empty_axis_is_not_guessed_to_vary(tmp_path):
+    file = model_file(tmp_path, WITH_EMPTY_INPUT, dynamic=True)
+    assert find_entries(file, file.build()).modules[""]["past"] == ("batch", None)
+
+
+def test_finding_entries_repeats_no_call(tmp_path):
+    def batches_run(text):
+        file, batches = model_file(tmp_path, text), []
+        model = file.build()
+        model.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
+        find_entries(file, model)
+        return batches
+
+    assert batches_run(ENCODER) == []
+    assert batches_run(CHAT + "DYNAMIC_DIMS = {0: {0: 'b', 1: 'n'}}") == [1, 3]
 
 
 def test_the_check_finds_a_fault_that_only_other_shapes_show(tmp_path):

@@ -12,7 +12,7 @@ from autokernel.capture.model_file import ModelFile, as_call
 from autokernel.capture.variation import Probe, Variation
 from autokernel.runtime.varying import tensors_by_path
 
-Axes = dict[str, tuple[str | None, ...]]
+Axes = dict[str, tuple[str | None, ...]]  # by a tensor's path: a name or None for each axis
 
 _FEWEST_STEPS = 3
 _MOST_SETTINGS = 2  # of a step's arguments that are no tensors: each would be a graph of its own
@@ -32,14 +32,13 @@ class _Call(NamedTuple):
 def find_entries(file: ModelFile, model: torch.nn.Module) -> Entries:
     """The network under a generation loop, or else the model itself."""
     calls: dict[str, list[_Call]] = {}
-    with _outermost_calls(model, calls):
-        file.run(model, file.inputs())
-    if _generates(model, calls):
-        steps = [path for path in calls if any(model.get_submodule(path).children())]
-        probes = Variation(file, model, steps).for_capture()
-        for probe in probes:
-            with _outermost_calls(model, calls), probe.applied():
-                file.run(model, probe.inputs)
+    watch = functools.partial(_outermost_calls, model, calls)
+    if networks := _networks(model):
+        with watch():
+            file.run(model, file.inputs())
+    if any(_is_generation(calls.get(path, [])) for path in networks):
+        steps = [path for path in calls if _has_parts(model.get_submodule(path))]
+        probes = Variation(file, model, steps).for_capture(watch)
         return Entries({path: _seen_to_vary(calls[path]) for path in steps}, probes)
     variation = Variation(file, model)
     if not variation.dims:
@@ -55,40 +54,43 @@ def find_entries(file: ModelFile, model: torch.nn.Module) -> Entries:
     return Entries({"": axes}, variation.for_capture())
 
 
-def _generates(model: torch.nn.Module, calls: dict[str, list[_Call]]) -> bool:
-    """Whether most of the model is one module that is called over and over, on tokens of new shapes."""
+def _has_parts(module: torch.nn.Module) -> bool:
+    return next(module.children(), None) is not None
+
+
+def _networks(model: torch.nn.Module) -> list[str]:
+    """The paths of the submodules that could be a loop's network: they hold most of the weights."""
 
     def weights(module: torch.nn.Module) -> int:
         return sum(weight.numel() for weight in module.parameters())
 
-    return any(
+    half = weights(model) / 2
+    return [
+        path for path, each in model.named_modules() if path and _has_parts(each) and weights(each) > half
+    ]
+
+
+def _is_generation(steps: Sequence[_Call]) -> bool:
+    """Whether one module is called over and over, on tokens of new shapes."""
+    return (
         len(steps) >= _FEWEST_STEPS
         and all(step.takes_tokens for step in steps)
         and any(step.shapes != steps[0].shapes for step in steps)
         and len({step.settings for step in steps}) <= _MOST_SETTINGS
-        and any(model.get_submodule(path).children())
-        and 2 * weights(model.get_submodule(path)) > weights(model)
-        for path, steps in calls.items()
     )
 
 
 @contextlib.contextmanager
 def _outermost_calls(model: torch.nn.Module, calls: dict[str, list[_Call]]) -> Iterator[None]:
+    """Adds to `calls`, by the path of the submodule, unless the block raises."""
     depth = 0
+    seen: list[tuple[str, _Call]] = []
 
     def enter(path: str, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         nonlocal depth
         depth += 1
         if depth == 1:
-            tensors = tensors_by_path(inspect.signature(module.forward), args, kwargs)
-            dense = {name: tensor for name, tensor in tensors.items() if not tensor.is_nested}
-            calls.setdefault(path, []).append(
-                _Call(
-                    {name: tuple(tensor.shape) for name, tensor in dense.items()},
-                    any(tensor.dtype in (torch.int32, torch.int64) for tensor in dense.values()),
-                    repr([each for each in (*args, *kwargs.values()) if isinstance(each, int | float | str)]),
-                )
-            )
+            seen.append((path, _describe(module, args, kwargs)))
 
     def leave(*_: object) -> None:
         nonlocal depth
@@ -102,6 +104,18 @@ def _outermost_calls(model: torch.nn.Module, calls: dict[str, list[_Call]]) -> I
                 )
                 hooks.enter_context(module.register_forward_hook(leave, always_call=True))
         yield
+    for path, call in seen:
+        calls.setdefault(path, []).append(call)
+
+
+def _describe(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+    tensors = tensors_by_path(inspect.signature(module.forward), args, kwargs)
+    dense = {name: tensor for name, tensor in tensors.items() if not tensor.is_nested}
+    return _Call(
+        shapes={name: tuple(tensor.shape) for name, tensor in dense.items()},
+        takes_tokens=any(tensor.dtype in (torch.int32, torch.int64) for tensor in dense.values()),
+        settings=repr([each for each in (*args, *kwargs.values()) if isinstance(each, int | float | str)]),
+    )
 
 
 def _seen_to_vary(calls: Sequence[_Call]) -> Axes:

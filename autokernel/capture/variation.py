@@ -3,17 +3,18 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
+from autokernel.capture.dims import Dims, declared_dims
 from autokernel.capture.model_file import ModelFile
 from autokernel.core.errors import SetupError
 
-Dims = dict[int, dict[int, str]]
 Sizes = dict[str, int]
+Watch = Callable[[], contextlib.AbstractContextManager[object]]  # entered around a call of the model
 
 _MOST_NAMES = 4  # each doubles the graphs, since a size of 1 is traced apart
 _ALWAYS_AFFORDABLE_ELEMENTS = 1024
@@ -69,13 +70,13 @@ class Variation:
         }
         self._batches = {axes[0] for axes in self.dims.values() if 0 in axes}
 
-    def for_capture(self) -> list[Probe]:
+    def for_capture(self, watch: Watch = contextlib.nullcontext) -> list[Probe]:
         """One for each graph besides the example's: every choice of the axes that have size 1."""
         if self._generates:
-            return self._usable(self._for_generation(more=0))
+            return self._usable(self._for_generation(more=0), watch)
         choices = [[size, 1] if size > 1 else [1, 3] for size in self._sizes.values()]
         wanted = [dict(zip(self._sizes, sizes, strict=True)) for sizes in itertools.product(*choices)]
-        return self._usable(map(self._probe, wanted[1:]))
+        return self._usable(map(self._probe, wanted[1:]), watch)
 
     def for_race(self) -> list[Probe]:
         """From a quarter to four times the example's sizes, as far as that stays affordable."""
@@ -123,11 +124,11 @@ class Variation:
                 inputs[index] = _resized(inputs[index], axis, sizes[axes[axis]])
         return Probe(inputs)
 
-    def _usable(self, probes: Iterable[Probe]) -> list[Probe]:
+    def _usable(self, probes: Iterable[Probe], watch: Watch = contextlib.nullcontext) -> list[Probe]:
         """Without those that the model refuses, such as a text that is longer than its positions."""
         usable = []
         for probe in probes:
-            with contextlib.suppress(SetupError), probe.applied():
+            with contextlib.suppress(SetupError), watch(), probe.applied():
                 self._file.run(self._model, [_copy(each) for each in probe.inputs])
                 usable.append(probe)
         return usable
@@ -138,10 +139,11 @@ class Variation:
         for index, tensor in enumerate(self._example):
             if isinstance(tensor, torch.Tensor):
                 for axis in range(tensor.dim() if tensor.dim() <= 3 else 1):
-                    guesses.setdefault((axis, tensor.shape[axis]), []).append(index)
+                    if tensor.shape[axis]:  # an empty axis has nothing to repeat
+                        guesses.setdefault((axis, tensor.shape[axis]), []).append(index)
         dims: Dims = {}
         counts = {"batch": itertools.count(1), "length": itertools.count(1)}
-        for (axis, size), indices in list(guesses.items()):
+        for (axis, size), indices in guesses.items():
             trial = {index: {axis: "tried"} for index in indices}
             others = (size + 1, size - 1) if size > 2 else (size + 1,)
             if any(self._usable([self._probe({"tried": other}, trial)]) for other in others):
@@ -154,21 +156,17 @@ class Variation:
 
 
 def _declared(file: ModelFile, inputs: Sequence[Any]) -> Dims:
-    sizes: dict[str, int] = {}
-    dims: Dims = {}
-    try:
-        for index, axes in file.dynamic_dims.items():
-            for axis, name in axes.items():
-                if sizes.setdefault(name, inputs[index].shape[axis]) != inputs[index].shape[axis]:
-                    raise SetupError(
-                        f"{file.path}: the axes that DYNAMIC_DIMS names {name!r} differ in size."
-                    )
-                dims.setdefault(index % len(inputs), {})[axis % inputs[index].dim()] = str(name)
-    except (LookupError, TypeError, AttributeError) as error:
-        raise SetupError(
-            f"{file.path}: DYNAMIC_DIMS = {file.dynamic_dims!r} does not fit the tensors of get_inputs(). "
-            'Write it as {input_index: {axis: "name"}}.'
-        ) from error
+    dims = declared_dims(file, [each.shape if isinstance(each, torch.Tensor) else None for each in inputs])
+    sizes: Sizes = {}
+    for index, axes in dims.items():
+        for axis, name in axes.items():
+            size = inputs[index].shape[axis]
+            if sizes.setdefault(name, size) != size:
+                raise SetupError(f"{file.path}: the axes that DYNAMIC_DIMS names {name!r} differ in size.")
+            if not size:
+                raise SetupError(
+                    f"{file.path}: the axis {name!r} varies, so get_inputs() cannot leave it empty."
+                )
     _require_few(dims)
     return dims
 

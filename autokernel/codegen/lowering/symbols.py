@@ -13,6 +13,7 @@ from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.functions import FloorDiv
 
+from autokernel.capture.dims import Dims
 from autokernel.codegen import index, size
 from autokernel.codegen.lowering.builder import require
 from autokernel.runtime.sizes import evaluate, is_formula
@@ -24,9 +25,8 @@ _TRIED_SIZES = (2, 3, 7, 100, 4099)
 
 
 class Symbols:
-    def __init__(self, dims: Mapping[int, Mapping[int, str]], inputs: Sequence[torch.Tensor]) -> None:
-        self._inputs = inputs
-        self._dims = {at: {axis % inputs[at].dim(): name for axis, name in dims[at].items()} for at in dims}
+    def __init__(self, dims: Dims, inputs: Sequence[torch.Tensor]) -> None:
+        self._dims, self._inputs = dims, inputs
         self.environment = ShapeEnv(duck_shape=False) if dims else None
         self.traced: dict[str, Any] = {}  # by the problem's name
         self._sizes: dict[sympy.Symbol, int] = {}

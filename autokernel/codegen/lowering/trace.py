@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from autokernel.capture.dims import declared_dims
 from autokernel.capture.model_file import ModelFile
 from autokernel.codegen import index
 from autokernel.codegen.kernels import Lowered, Tensor
@@ -38,7 +39,7 @@ def lower(path: Path, for_gpu: bool) -> Lowered:
     file = ModelFile(path)
     model, real_inputs = file.build(), file.inputs()
     require(all(isinstance(value, torch.Tensor) for value in real_inputs), "inputs that are not tensors")
-    symbols = Symbols({} if for_gpu else file.dynamic_dims, real_inputs)
+    symbols = Symbols({} if for_gpu else declared_dims(file, [x.shape for x in real_inputs]), real_inputs)
     fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=symbols.environment)
     real_weights = model.state_dict()
     builder = Builder(for_gpu, real_weights)
