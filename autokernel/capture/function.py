@@ -111,6 +111,11 @@ class Function:
                     f"--region: the argument {name} of {self.name} is a {type(value).__name__}. "
                     "Give the function named arguments that are tensors, numbers, strings or None."
                 )
+            if isinstance(value, torch.Tensor) and (value.is_complex() or not value.numel()):
+                raise SetupError(
+                    f"--region: the argument {name} of {self.name} is an empty or complex tensor, "
+                    "on which no kernel can be checked."
+                )
         if not any(isinstance(value, torch.Tensor) for value in arguments.values()):
             raise SetupError(
                 f"--region: {self.name} takes no tensor, so there is nothing to check a kernel on."
