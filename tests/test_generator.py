@@ -7,7 +7,9 @@ import torch
 from generator_cases import CASES, CPP_CASES, write_problem
 
 from autokernel.capture.model_file import ModelFile, import_file
+from autokernel.codegen.cpp.schedule import vector_unit
 from autokernel.codegen.generator import Generator
+from autokernel.codegen.lowering import trace
 from autokernel.core.errors import UnsupportedError
 
 
@@ -15,6 +17,10 @@ def load_candidate(folder, source):
     path = folder / "candidate.py"
     path.write_text(source)
     return import_file(path).ModelNew()
+
+
+def with_lanes(source, lanes):
+    return source.replace("#include", f"#define AK_LANES {lanes}\n#include", 1)
 
 
 def assert_computes_the_problem(path, source):
@@ -41,12 +47,14 @@ def test_default_and_random_schedules_are_right(name, tmp_path):
         assert_computes_the_problem(path, generator.source(choices))
 
 
-@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize(
+    "lanes", sorted({4, 8, 16} - {vector_unit()[0]})
+)  # the test above has the native one
 @pytest.mark.parametrize("name", ["linear", "attention", "rotary", "layer_norm"])
 def test_one_source_serves_every_vector_width(name, lanes, tmp_path):
     path = write_problem(tmp_path, *CASES[name])
     source = Generator(path, "cpp").source({})
-    assert_computes_the_problem(path, source.replace("#include", f"#define AK_LANES {lanes}\n#include", 1))
+    assert_computes_the_problem(path, with_lanes(source, lanes))
 
 
 @pytest.mark.parametrize(
@@ -79,15 +87,16 @@ def test_an_index_out_of_range_raises_as_in_pytorch(tmp_path):
             candidate(torch.full((2, 9), bad))
 
 
-@pytest.mark.parametrize("function", ["exp", "log", "tanh", "erf", "sigmoid", "log1p", "expm1"])
-def test_elementary_functions_are_good_to_a_few_ulp(function, tmp_path):
+def test_elementary_functions_are_good_to_a_few_ulp(tmp_path):
+    functions = ["exp", "log", "tanh", "erf", "sigmoid", "log1p", "expm1"]
     magnitudes = torch.cat([torch.logspace(-44, 38, 20_000), torch.linspace(0, 90, 200_000)])
     x = torch.cat([magnitudes, -magnitudes, torch.tensor([torch.inf, -torch.inf, torch.nan])])
-    path = write_problem(tmp_path, f"return x.{function}()", f"randn({len(x)})")
-    actual = load_candidate(tmp_path, Generator(path, "cpp").source({}))(x)
-    torch.testing.assert_close(
-        actual, getattr(x.double(), function)().float(), rtol=4e-7, atol=1e-37, equal_nan=True
-    )
+    body = "return " + ", ".join(f"x.{function}()" for function in functions)
+    path = write_problem(tmp_path, body, f"randn({len(x)})")
+    results = load_candidate(tmp_path, Generator(path, "cpp").source({}))(x)
+    actual = dict(zip(functions, results, strict=True))
+    expected = {function: getattr(x.double(), function)().float() for function in functions}
+    torch.testing.assert_close(actual, expected, rtol=4e-7, atol=1e-37, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -97,10 +106,15 @@ def test_elementary_functions_are_good_to_a_few_ulp(function, tmp_path):
         ("return x + 1", "randn(4).half()", "float16"),
         ("return x.add_(1)", "randn(4)", "in-place"),
         ("return F.max_pool2d(x, 2, return_indices=True)", "randn(1, 4, 4)", "main results"),
-        ("for _ in range(10**6): x = -x", "randn(4)", "more than 2,000"),
         ("return torch.cat([x] * 1000)", "randn(4)", "hundreds of tensors"),
     ],
 )
 def test_what_cannot_be_written_is_named(body, inputs, cause, tmp_path):
     with pytest.raises(UnsupportedError, match=cause):
         Generator(write_problem(tmp_path, body, inputs), "cpp")
+
+
+def test_a_long_python_loop_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(trace, "_MAX_OPERATIONS", 20)
+    with pytest.raises(UnsupportedError, match="more than 20 primitive operations"):
+        Generator(write_problem(tmp_path, "for _ in range(10**6): x = -x", "randn(4)"), "cpp")

@@ -3,7 +3,7 @@ import pytest
 import torch
 from briefs import make_brief, rejected
 from generator_cases import write_problem
-from test_generator import assert_computes_the_problem, load_candidate
+from test_generator import assert_computes_the_problem, load_candidate, with_lanes
 
 from autokernel.agents.builtin import BuiltinCoder
 from autokernel.codegen.cpp.convolutions.transforms import MOST_POINTS, phase_points, transform
@@ -51,7 +51,7 @@ def test_methods_are_right_on_several_threads(name, tmp_path, three_threads):
     path = convolution(tmp_path, layer, image)
     source = Generator(path, "cpp").source({"conv0.method": method, "conv0.block_kb": "1"})
     assert ("winograd<" in source) == (method != "direct")
-    assert_computes_the_problem(path, source.replace("#include", f"#define AK_LANES {lanes}\n#include", 1))
+    assert_computes_the_problem(path, with_lanes(source, lanes))
 
 
 def test_padding_batch_norm_and_residual_take_no_step_of_their_own(tmp_path):

@@ -51,14 +51,16 @@ def meaning(formula, point):
     return point[formula]
 
 
-def evaluate(expr, point):
-    args = [evaluate(arg, point) for arg in expr.args]
+def evaluate(expr, point, settle=lambda sizes: sizes):
+    """`settle` gives the numbers for sizes that vary."""
+    args = [evaluate(arg, point, settle) for arg in expr.args]
     match expr.op:
         case "affine":
-            return sum(a * c for a, c in zip(args, expr.attr[0], strict=True)) + expr.attr[1]
+            factors, constant = settle(expr.attr)
+            return sum(a * c for a, c in zip(args, factors, strict=True)) + constant
         case "floordiv" | "mod":
             assert args[0] >= 0, "C would round this the other way"
-            return divmod(args[0], expr.attr)[expr.op == "mod"]
+            return divmod(args[0], settle(expr.attr))[expr.op == "mod"]
         case "below":
             return args[0] < 0
         case "const":

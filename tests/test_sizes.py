@@ -1,5 +1,6 @@
 """Sizes that are known only when a kernel runs: their arithmetic, and kernels that take them."""
 
+import functools
 import itertools
 import random
 from unittest.mock import Mock
@@ -10,7 +11,7 @@ from generator_cases import write_problem
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from test_generator import load_candidate
-from test_index import build, meaning
+from test_index import build, evaluate, meaning
 
 from autokernel.capture.model_file import ModelFile
 from autokernel.codegen import index
@@ -36,28 +37,12 @@ FORMULAS = st.recursive(
 )
 
 
-def number(size, known):
-    return sizes.evaluate(eval(repr(size)), known) if isinstance(size, int) else size
-
-
-def at(formula, known):
-    return (
-        tuple(at(part, known) for part in formula) if isinstance(formula, tuple) else number(formula, known)
-    )
-
-
-def value_of(expr, point, known):
-    args = [value_of(arg, point, known) for arg in expr.args]
-    match expr.op:
-        case "affine":
-            factors, constant = at(expr.attr, known)
-            return sum(a * c for a, c in zip(args, factors, strict=True)) + constant
-        case "floordiv" | "mod":
-            assert args[0] >= 0, "C would round this the other way"
-            return divmod(args[0], number(expr.attr, known))[expr.op == "mod"]
-        case "below":
-            return args[0] < 0
-    return expr.attr if expr.op == "const" else point[expr]
+@functools.cache
+def at(formula, m, n):
+    """With a number for each size."""
+    if isinstance(formula, tuple):
+        return tuple(at(part, m, n) for part in formula)
+    return sizes.evaluate(eval(repr(formula)), {"m": m, "n": n}) if isinstance(formula, int) else formula
 
 
 @settings(max_examples=120, derandomize=True, deadline=None, database=None)
@@ -69,12 +54,12 @@ def test_what_is_simplified_holds_at_other_sizes_than_the_examples(formula, limi
     except UnsupportedError:
         assume(False)
     for m, n in ((1, 1), (5, 2), (2, 9)):
-        known = {"m": m, "n": n}
+        settle = functools.partial(at, m=m, n=n)
         for values in itertools.product(range(m), range(n), range(3)):
             point = dict(zip(VARIABLES, values, strict=True))
-            expected = meaning(at(formula, known), point)
-            assert value_of(expr, point, known) == expected
-            assert value_of(condition, point, known) == (expected < number(limit, known))
+            expected = meaning(settle(formula), point)
+            assert evaluate(expr, point, settle) == expected
+            assert evaluate(condition, point, settle) == (expected < settle(limit))
 
 
 def test_a_reshape_of_varying_axes_and_its_inverse_cancel():
