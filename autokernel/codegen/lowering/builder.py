@@ -1,8 +1,8 @@
 """What a lowering rule works with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -35,11 +35,29 @@ class Operand:
         return self.tensor.load(index.dot(own, strides, self.offset))
 
 
+@dataclass(frozen=True)
+class Result:
+    """The layout that torch gives an operator's result, in the generator's sizes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
 class Builder:
-    def __init__(self, for_gpu: bool) -> None:
+    def __init__(self, for_gpu: bool, weight_names: Collection[str]) -> None:
         self.for_gpu = for_gpu
         self.kernels: list[Kernel] = []
+        self._weight_names = weight_names
         self._tensors = 0
+
+    def free_name(self, name: str) -> str:
+        """A program's buffers share their names with the keys of the state_dict."""
+        return self.free_name(f"{name}_") if name in self._weight_names else name
 
     def require_dtype(self, dtype: torch.dtype) -> None:
         narrow = dtype in (torch.float16, torch.bfloat16)
@@ -53,7 +71,7 @@ class Builder:
         require(0 not in shape, "empty tensors")
         require(index.is_dense(shape, strides), "results with gaps or overlaps")
         self._tensors += 1
-        return Operand(Tensor(f"t{self._tensors}", shape, strides, dtype), shape, strides)
+        return Operand(Tensor(self.free_name(f"t{self._tensors}"), shape, strides, dtype), shape, strides)
 
     def map(
         self,
@@ -74,14 +92,16 @@ class Builder:
         return result
 
 
-# A rule gets the builder, the operator's (first) result as a fake tensor, and the operator's arguments with
-# an Operand for each tensor. It defines the results in order; those that it leaves out must not be used.
+# A rule gets the builder, the operator's first Result, and the operator's arguments with an Operand for each
+# tensor. It defines the results in order; those that it leaves out must not be used.
 Rule = Callable[..., Definition | tuple[Definition, ...]]
 RULES: dict[str, Rule] = {}
+_SomeRule = TypeVar("_SomeRule", bound=Rule)
 
 
-def rule(*operators: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(*operators: str) -> Callable[[_SomeRule], _SomeRule]:
+    def register(function: _SomeRule) -> _SomeRule:
+        assert RULES.keys().isdisjoint(operators), "the order of imports would choose between two rules"
         RULES.update(dict.fromkeys(operators, function))
         return function
 

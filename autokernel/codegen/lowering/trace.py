@@ -2,9 +2,7 @@
 
 import contextlib
 import inspect
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 from unittest import mock
@@ -16,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from autokernel.capture.dims import declared_dims
 from autokernel.capture.model_file import ModelFile
 from autokernel.codegen import index
 from autokernel.codegen.kernels import Lowered, Tensor
@@ -28,10 +27,9 @@ from autokernel.codegen.lowering import (  # noqa: F401 (their rules)
     pooling,
     reductions,
     scans,
-    transposed,
 )
-from autokernel.codegen.lowering.builder import RULES, Builder, Operand, require
-from autokernel.codegen.lowering.symbols import Symbols
+from autokernel.codegen.lowering.builder import RULES, Builder, Definition, Operand, Result, require
+from autokernel.codegen.lowering.symbols import Layout, Symbols
 from autokernel.core.errors import UnsupportedError
 
 _MAX_OPERATIONS = 2000
@@ -41,14 +39,16 @@ def lower(path: Path, for_gpu: bool) -> Lowered:
     file = ModelFile(path)
     model, real_inputs = file.build(), file.inputs()
     require(all(isinstance(value, torch.Tensor) for value in real_inputs), "inputs that are not tensors")
-    symbols = Symbols({} if for_gpu else file.dynamic_dims, real_inputs)
+    symbols = Symbols({} if for_gpu else declared_dims(file, [x.shape for x in real_inputs]), real_inputs)
     fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=symbols.environment)
-    tracer = _Tracer(Builder(for_gpu), symbols)
+    real_weights = model.state_dict()
+    builder = Builder(for_gpu, real_weights)
+    tracer = _Tracer(builder, symbols)
 
     def declare(
-        name: str, real: torch.Tensor, role: Literal["input", "weight"], layout: Sequence[Sequence[Any]]
+        name: str, real: torch.Tensor, role: Literal["input", "weight"], layout: Layout
     ) -> tuple[torch.Tensor, Tensor]:
-        tracer.builder.require_dtype(real.dtype)
+        builder.require_dtype(real.dtype)
         require(real.numel(), "empty tensors")
         with fake_mode:
             fake = torch.empty_strided(*layout, dtype=real.dtype, device="cpu")
@@ -56,29 +56,15 @@ def lower(path: Path, for_gpu: bool) -> Lowered:
         return fake, tracer.bind(fake, Tensor(name, shape, strides, real.dtype, role))
 
     def runs_at(sizes: Mapping[str, int]) -> bool:
-        quiet = mock.patch.object(fake_tensor.log, "disabled", True)  # it logs each error that it raises
-        with (
-            contextlib.suppress(Exception),
-            quiet,
-            torch.no_grad(),
-            FakeTensorMode(allow_non_fake_inputs=True),
-        ):
-            model(
-                *(
-                    torch.empty_strided(*symbols.layout(at, sizes), dtype=x.dtype)
-                    for at, x in enumerate(real_inputs)
-                )
-            )
-            return True
-        return False
+        return _runs_on(model, ((symbols.layout(at, sizes), x.dtype) for at, x in enumerate(real_inputs)))
 
     inputs = [
-        declare(f"x{position}", real, "input", symbols.layout(position, symbols.traced))
+        declare(builder.free_name(f"x{position}"), real, "input", symbols.layout(position, symbols.traced))
         for position, real in enumerate(real_inputs)
     ]
     weights = {
         name: declare(name, real, "weight", (real.shape, real.stride()))
-        for name, real in model.state_dict().items()
+        for name, real in real_weights.items()
     }
     state = {name: fake for name, (fake, _) in weights.items()}
     try:
@@ -97,31 +83,17 @@ def lower(path: Path, for_gpu: bool) -> Lowered:
         inputs=tuple(tensor for _, tensor in inputs),
         weights=tuple(tensor for _, tensor in weights.values()),
         outputs=outputs,
-        kernels=tuple(tracer.builder.kernels),
+        kernels=tuple(builder.kernels),
         shares_weights=getattr(file.module, "SHARES_WEIGHTS", False),
     )
 
 
-@dataclass(frozen=True)
-class _Result:
-    """What a rule may ask of an operator's result, in the generator's sizes."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    def stride(self) -> tuple[int, ...]:
-        return self.strides
-
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    def is_floating_point(self) -> bool:
-        return self.dtype.is_floating_point
+def _runs_on(model: torch.nn.Module, forms: Iterable[tuple[Layout, torch.dtype]]) -> bool:
+    quiet = mock.patch.object(fake_tensor.log, "disabled", True)  # it logs each error that it raises
+    with contextlib.suppress(Exception), quiet, torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
+        model(*(torch.empty_strided(*layout, dtype=dtype) for layout, dtype in forms))
+        return True
+    return False
 
 
 def _storage(fake: torch.Tensor) -> int:
@@ -137,7 +109,7 @@ class _Tracer(TorchDispatchMode):
 
     def __init__(self, builder: Builder, symbols: Symbols) -> None:
         super().__init__()
-        self.builder, self._symbols = builder, symbols
+        self._builder, self._symbols = builder, symbols
         # The fake tensor is kept so that its storage's address is not used again.
         self._contents: dict[int, tuple[torch.Tensor, Tensor]] = {}
 
@@ -150,16 +122,15 @@ class _Tracer(TorchDispatchMode):
         outputs = []
         for result in map(self._operand, results):
             strides = result.strides if index.is_dense(result.shape, result.strides) else None
-            outputs.append(self.builder.map(result, result.shape, strides, result.tensor.dtype).tensor)
+            outputs.append(self._builder.map(result, result.shape, strides, result.tensor.dtype).tensor)
         return tuple(outputs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if kwargs.get("device") is not None:  # the trace is the same wherever the problem runs
             kwargs = {**kwargs, "device": torch.device("cpu")}
-        if func.namespace == "prim" or func.__name__.startswith(
-            "sym_"
-        ):  # a question about a tensor, such as its device
+        is_question = func.namespace == "prim" or func.__name__.startswith("sym_")  # such as for a device
+        if is_question:
             return func(*args, **kwargs)
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
             with self:  # inside a decomposition, composite operators arrive whole
@@ -199,20 +170,20 @@ class _Tracer(TorchDispatchMode):
         view = self._result(fake)
         return Operand(tensor, view.shape, view.strides, self._symbols.size(fake.storage_offset()))
 
-    def _result(self, fake: torch.Tensor) -> _Result:
-        return _Result(self._symbols.sizes(fake.shape), self._symbols.sizes(fake.stride()), fake.dtype)
+    def _result(self, fake: torch.Tensor) -> Result:
+        return Result(self._symbols.sizes(fake.shape), self._symbols.sizes(fake.stride()), fake.dtype)
 
     def _apply_rule(self, name: str, results: list[torch.Tensor], args: Any, kwargs: Any) -> None:
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._operand, (args, kwargs))
         args, kwargs = pytree.tree_map_only(torch.SymInt, self._symbols.size, (args, kwargs))
-        self.builder.require_dtype(results[0].dtype)
+        self._builder.require_dtype(results[0].dtype)
         require(
-            len(self.builder.kernels) < _MAX_OPERATIONS,
+            len(self._builder.kernels) < _MAX_OPERATIONS,
             f"problems of more than {_MAX_OPERATIONS:,} primitive operations, such as a long Python loop",
         )
         try:
             call = inspect.signature(RULES[name]).bind(
-                self.builder, self._result(results[0]), *args, **kwargs
+                self._builder, self._result(results[0]), *args, **kwargs
             )
         except TypeError:
             raise UnsupportedError(f"the generator does not support this form of {name}") from None
@@ -233,6 +204,6 @@ class _Tracer(TorchDispatchMode):
             if result.numel() and _storage(part) in self._contents and part.shape == result.shape:
                 self._define(result, self._operand(part))
 
-    def _define(self, result: torch.Tensor, definition: Any) -> None:
+    def _define(self, result: torch.Tensor, definition: Definition) -> None:
         layout = self._result(result)
-        self.bind(result, self.builder.map(definition, layout.shape, layout.strides, result.dtype).tensor)
+        self.bind(result, self._builder.map(definition, layout.shape, layout.strides, result.dtype).tensor)
