@@ -18,6 +18,9 @@ CASES = {
     "few_channels": ("Conv2d(3, 21, 7, 2, 3)", "randn(2, 3, 19, 22)", "direct", 8),
     "padding_in_place": ("Conv2d(600, 12, 3, 1, 2, 2, 2)", f"randn(1, 600, 5, 7){LAST}", "direct", 16),
     "depthwise": ("Conv2d(22, 22, 3, (1, 2), 1, groups=22)", f"randn(2, 22, 5, 21){LAST}", "direct", 4),
+    "planes": ("Conv2d(6, 22, (3, 4), (2, 1), (3, 2), (1, 2), 2)", "randn(2, 6, 41, 21)", "planar", 8),
+    "pieces_of_a_plane": ("Conv1d(3, 5, 3, 1, 20)", "randn(2, 3, 1101)", "planar", 16),
+    "depthwise_planes": ("Conv2d(5, 5, (3, 1), groups=5)", "randn(2, 5, 9, 7)", "planar", 4),
 }
 
 
@@ -50,7 +53,7 @@ def test_methods_are_right_on_several_threads(name, tmp_path, three_threads):
     layer, image, method, lanes = CASES[name]
     path = convolution(tmp_path, layer, image)
     source = Generator(path, "cpp").source({"conv0.method": method, "conv0.block_kb": "1"})
-    assert ("winograd<" in source) == (method != "direct")
+    assert ("winograd<" in source, "planar<" in source) == ("x" in method, method == "planar")
     assert_computes_the_problem(path, with_lanes(source, lanes))
 
 
@@ -65,8 +68,8 @@ def test_padding_batch_norm_and_residual_take_no_step_of_their_own(tmp_path):
     assert_computes_the_problem(path, source)
 
 
-@pytest.mark.parametrize(("side", "channels", "method"), [(56, 64, "4x4"), (2, 512, "direct")])
-def test_the_default_counts_the_traffic_of_the_weights(side, channels, method, tmp_path):
+@pytest.mark.parametrize(("side", "channels", "method"), [(56, 64, "4x4"), (2, 512, "direct"), (32, 3, "planar")])
+def test_the_default_counts_the_traffic_of_weights_and_layouts(side, channels, method, tmp_path):
     path = convolution(tmp_path, f"Conv2d({channels}, 64, 3, 1, 1)", f"randn(1, {channels}, {side}, {side})")
     assert next(k.values[0] for k in Generator(path, "cpp").knobs if k.kind == "method") == method
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from autokernel.codegen import index
-from autokernel.codegen.expr import Expr, var, walk
+from autokernel.codegen.expr import Expr, reductions, var, walk
 from autokernel.codegen.kernels import (
     Attention,
     Contraction,
@@ -85,7 +85,7 @@ def _after_contractions(kernels: Sequence[Kernel]) -> set[Tensor]:
         sources = reads(kernel)
         if isinstance(kernel, Contraction):
             found.add(kernel.target)
-        elif not reduced.isdisjoint(sources) or any(expr.op == "reduce" for expr in walk(kernel.body)):
+        elif not reduced.isdisjoint(sources) or reductions(kernel.body):
             reduced.add(kernel.target)
         elif any(source in found and source.size == kernel.target.size for source in sources):
             found.add(kernel.target)
@@ -146,7 +146,7 @@ def _turns_for_a_reduction(kernel: Map, readers: list[Kernel], products: set[Ten
         len(sources) == 1
         and sources[0].attr.size == kernel.target.size > 1
         and index.stride_along(sources[0].args[0], kernel.axes[-1]) != 1
-        and any(expr.op == "reduce" for reader in readers for expr in walk(reader.body))
+        and any(reductions(reader.body) for reader in readers)
     )
 
 
@@ -217,7 +217,7 @@ def _with_epilogue(producer: Contraction | Product | Attention, reader: Map) -> 
     strides = [index.stride_along(uses[0].args[0], axis) or 0 for axis in reader.axes]
     extents = [axis.attr for axis in reader.axes]
     if (
-        any(expr.op == "reduce" for expr in walk(reader.body))
+        reductions(reader.body)
         or reader.target.size != producer.target.size
         or not index.is_dense(extents, strides)
         or uses[0].args[0] is not index.dot(reader.axes, strides)

@@ -10,7 +10,8 @@ from autokernel.codegen.cuda.packs import Packs, best_packs
 from autokernel.codegen.cuda.values import CudaEmitter, may_approximate
 from autokernel.codegen.expr import Expr, make
 from autokernel.codegen.gpu.function import Function, knob
-from autokernel.codegen.gpu.maps import reductions, sum_of_exponentials
+from autokernel.codegen.expr import reductions
+from autokernel.codegen.gpu.maps import sum_of_exponentials
 from autokernel.codegen.gpu.splits import power_of_two
 from autokernel.codegen.kernels import Map
 from autokernel.codegen.rewrite import substitution

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from autokernel.codegen import index
-from autokernel.codegen.expr import Expr, branch, const, make, var, walk
+from autokernel.codegen.expr import Expr, branch, const, make, reductions, var, walk
 from autokernel.codegen.kernels import Map, Tensor, loads
 from autokernel.codegen.rewrite import Rewriter, substitution
 from autokernel.codegen.rows import as_rows, merge_axes
@@ -30,10 +30,6 @@ def row_programs(kernel: Map) -> list[Map]:
     names = (f"{kernel.target.name}_{number}" for number in itertools.count())
     kernel = kernel.rewritten(Rewriter(_within_branches))
     return [_share_variables(_as_rows(part)) for part in _parts(kernel, names)]
-
-
-def reductions(*roots: Expr) -> list[Expr]:
-    return [expr for expr in walk(*roots) if expr.op == "reduce"]
 
 
 def sum_of_exponentials(greatest: Expr) -> Expr:

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from autokernel.backends.targets import Target
 from autokernel.codegen.expr import Expr
 from autokernel.codegen.gpu.function import Function
-from autokernel.codegen.gpu.maps import IDENTITIES, reductions, sum_of_exponentials
+from autokernel.codegen.expr import reductions
+from autokernel.codegen.gpu.maps import IDENTITIES, sum_of_exponentials
 from autokernel.codegen.kernels import Map
 from autokernel.codegen.triton.function import KernelWriter, digits
 from autokernel.codegen.triton.tiling import MAX_UNROLLED, Tiling, choose

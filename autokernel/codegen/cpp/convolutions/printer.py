@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from autokernel.codegen import index
 from autokernel.codegen.candidate import Printed
-from autokernel.codegen.convolution import Axis, Convolution
+from autokernel.codegen.convolution import Convolution
+from autokernel.codegen.cpp.convolutions.geometry import axis_type, axis_types, declarations
+from autokernel.codegen.cpp.convolutions.planar import PLANAR, PlanarPrinter, can_be_planar
 from autokernel.codegen.cpp.convolutions.schedule import (
     ConvolutionPlan,
     convolution_knobs,
@@ -14,7 +16,7 @@ from autokernel.codegen.cpp.convolutions.schedule import (
 )
 from autokernel.codegen.cpp.convolutions.transforms import Matrix, Transform
 from autokernel.codegen.cpp.schedule import padded_columns
-from autokernel.codegen.cpp.step import Step, flat, joined, plan_struct, struct
+from autokernel.codegen.cpp.step import Step, flat, joined, struct
 from autokernel.codegen.expr import Expr, make, var, walk
 from autokernel.codegen.fusion import constant_tensors
 from autokernel.codegen.kernels import Kernel, Pack, Tensor, loads, reads
@@ -38,7 +40,12 @@ def print_convolutions(kernels: Sequence[Kernel], choices: Choices) -> dict[Tens
     packs = {kernel.target: kernel for kernel in kernels if isinstance(kernel, Pack)}
     printed = {}
     for name, kernel in _named(kernels):
-        printer = _Printer(name, kernel, convolution_plan(kernel, f"{name}.", choices))
+        printer: PlanarPrinter | _Printer
+        # The knobs are those of the default fusion, in which its result may have had another layout.
+        if choices[f"{name}.method"] == PLANAR and can_be_planar(kernel):
+            printer = PlanarPrinter(name, kernel, choices[f"{name}.sharing"])
+        else:
+            printer = _Printer(name, kernel, convolution_plan(kernel, f"{name}.", choices))
         printed[kernel.right] = printer.weights(packs[kernel.right])
         printed[kernel.target] = printer.convolution()
     return printed
@@ -96,13 +103,12 @@ class _Printer:
             constants |= {"groups": kernel.batch.attr, "joined": _taps_join(kernel)}
             constants["streams"] = len(_streams(kernel))
         constants |= {name: getattr(plan, name) for name in names}
-        types = [f"using Down = {_axis(kernel.down)};", f"using Across = {_axis(kernel.across)};"]
-        types += map(_transform, ("DownTransform", "AcrossTransform"), plan.transforms or ())
+        types = [
+            *axis_types(kernel),
+            *map(_transform, ("DownTransform", "AcrossTransform"), plan.transforms or ()),
+        ]
         header = "convolution" if self._method == "convolve" else self._method
-        includes = [f'#include "ak/{name}.h"' for name in (header, "planes")]
-        plan_type = plan_struct(self._plan_name, constants, plan.sharing, types)
-        # In an unnamed namespace, or the loader would give every candidate the matrices of the first.
-        return "\n".join([*includes, "namespace {", plan_type, "}"])
+        return declarations([header, "planes"], self._plan_name, constants, plan.sharing, types)
 
     def _stage(self) -> Printed:
         given, staged = self._given, self._kernel.left.attr
@@ -110,7 +116,7 @@ class _Printer:
         step.add_buffer(staged)
         variables = {given.image: "image", given.channel: "channel", given.y: "y", given.x: "x"}
         step.define_vector("read", variables, lambda: f"return {step.emitter.vector(given.left)};")
-        shape = f"{_axis(given.down)}, {_axis(given.across)}, {given.channel.attr}"
+        shape = f"{axis_type(given.down)}, {axis_type(given.across)}, {given.channel.attr}"
         return step.ending_in(f"stage_image<{shape}>(step, {given.image.attr}, read, {staged.name});", given)
 
     def _compute(self, held: Tensor | None) -> Printed:
@@ -195,10 +201,6 @@ def _streams(kernel: Convolution) -> list[tuple[Tensor, Expr]]:
 
 def _tensors(expr: Expr) -> list[Tensor]:
     return [load.attr for load in loads(expr)]
-
-
-def _axis(axis: Axis) -> str:
-    return f"Axis<{axis.size}, {axis.window}, {axis.stride}, {axis.padding}, {axis.dilation}>"
 
 
 def _transform(name: str, transform: Transform) -> str:

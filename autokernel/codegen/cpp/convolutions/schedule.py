@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, replace
 
 from autokernel.codegen.convolution import Convolution
+from autokernel.codegen.cpp.convolutions.planar import PLANAR, can_be_planar, lanes_used
 from autokernel.codegen.cpp.convolutions.transforms import MOST_POINTS, Transform, phase_points, transform
 from autokernel.codegen.cpp.schedule import (
     SHARINGS,
@@ -28,6 +29,8 @@ _METHODS_OFFERED = 3  # beside the direct one
 _COLD_WEIGHT = 7  # to read a weight from memory: in a model, none stays in cache until the next call
 _EXPOSED = 0.3  # the part of the shorter of arithmetic and traffic that the longer does not hide
 _TRANSFORM = 8  # for each axis, to take one value into or out of the transformed domain
+_LAYOUT_PASS = 24  # to transpose one value through memory
+_PLANAR_LOADS = 1.2  # its loads straddle cache lines
 _WORTH_THE_ROUNDING = 0.9
 _MAX_TILE_ROWS, _MAX_TILE_VECTORS = 8, 4
 _SHARED_BATCH = 2
@@ -60,7 +63,8 @@ def convolution_knobs(
     if kernel.depthwise:
         width = kernel.across.results
         strips = [ceil_div(width, ceil_div(width, limit)) for limit in (8, 4, 12)]
-        return [knob(prefix + "strip", "compute", strips), prefetch, sharing]
+        method = knob(prefix + "method", "compute", _with_planar(kernel, [DIRECT]))
+        return [method, knob(prefix + "strip", "compute", strips), prefetch, sharing]
     methods = _methods(kernel) if weights_are_prepared else [DIRECT]
     if shares_weights and weights_are_prepared:  # every batch size must transform them alike
         methods = [_methods(replace(kernel, image=var(_SHARED_BATCH)))[0], DIRECT]
@@ -71,7 +75,9 @@ def convolution_knobs(
     # Shorter sums round less, which the transforms would magnify.
     depths = (512, 256, 128, 64) if methods[0] == DIRECT else (256, 128, 512, 64)
     return [
-        knob(prefix + "method", "compute", methods),
+        knob(
+            prefix + "method", "compute", _with_planar(kernel, methods) if weights_are_prepared else methods
+        ),
         knob(prefix + "tile", "compute", sorted(tiles, key=_is_lopsided)),
         knob(prefix + "block_kb", "memory", [256, 512, 128, 1024]),
         knob(prefix + "block_depth", "memory", [min(limit, kernel.right.shape[1]) for limit in depths]),
@@ -85,7 +91,7 @@ def convolution_plan(kernel: Convolution, prefix: str, choices: Choices) -> Conv
     if kernel.depthwise:
         strip = int(choices[prefix + "strip"])
         return ConvolutionPlan(None, strip, 1, strip, strip, kernel.taps, prefetch, sharing)
-    method = choices[prefix + "method"]
+    method = choices[prefix + "method"].replace(PLANAR, DIRECT)
     transforms, rows = _transforms(kernel, method), _rows(kernel, method)
     tile_rows, tile_vectors = tile_of(choices[prefix + "tile"])
     width = tile_vectors * MAX_LANES
@@ -154,6 +160,18 @@ def _methods(kernel: Convolution) -> list[str]:
     tiles = [tile_name(high, broad) for high, broad in itertools.product(*sizes) if high * broad > 1]
     best = sorted(tiles, key=lambda method: _cost(kernel, method))[:_METHODS_OFFERED]
     return sorted([DIRECT, *best], key=lambda method: _cost(kernel, method))
+
+
+def _with_planar(kernel: Convolution, methods: list[str]) -> list[str]:
+    """Between channels-first images, the other `methods` pay for two changes of layout."""
+    if not can_be_planar(kernel):
+        return methods
+    # At a batch of its own, so that every batch size packs the weights alike.
+    kernel = replace(kernel, image=var(_SHARED_BATCH))
+    inputs = kernel.column.attr if kernel.depthwise else kernel.channels
+    passes = _LAYOUT_PASS * _rows(kernel, DIRECT) * (inputs + kernel.column.attr)
+    is_first = _PLANAR_LOADS * _cost(kernel, DIRECT) / lanes_used(kernel) < _cost(kernel, methods[0]) + passes
+    return [PLANAR, *methods] if is_first else [*methods, PLANAR]
 
 
 def _cost(kernel: Convolution, method: str) -> float:
