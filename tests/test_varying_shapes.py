@@ -12,7 +12,7 @@ from autokernel.capture.entries import find_entries
 from autokernel.capture.model_file import ModelFile
 from autokernel.codegen.generator import Generator
 from autokernel.core.errors import SetupError
-from autokernel.core.profile import Placement
+from autokernel.core.profile import Ceilings, Placement
 from autokernel.harness.model_check import ModelCheck, without_patch
 from autokernel.harness.token_clock import TokenClock
 from autokernel.patch.folder import folder_files, write_folder
@@ -80,6 +80,8 @@ def model_file(folder, text, dynamic=False):
 def with_starters(file, package, monkeypatch):
     """The patch's folder, with the generator's first kernel for each fine hotspot."""
     monkeypatch.setattr(measure, "_SECONDS", 0.01)
+    ceilings = Ceilings(flops_per_s=1e11, memory_bytes_per_s=1e10, cache_bytes_per_s=1e11)
+    monkeypatch.setattr("autokernel.profiling.profiler.measure_ceilings", lambda *_: ceilings)
     monkeypatch.syspath_prepend(file.path.parent)
     profiler = Profiler()
     profiler.load(file.path, file.placement)
