@@ -68,7 +68,9 @@ def test_padding_batch_norm_and_residual_take_no_step_of_their_own(tmp_path):
     assert_computes_the_problem(path, source)
 
 
-@pytest.mark.parametrize(("side", "channels", "method"), [(56, 64, "4x4"), (2, 512, "direct"), (32, 3, "planar")])
+@pytest.mark.parametrize(
+    ("side", "channels", "method"), [(56, 64, "4x4"), (2, 512, "direct"), (32, 3, "planar")]
+)
 def test_the_default_counts_the_traffic_of_weights_and_layouts(side, channels, method, tmp_path):
     path = convolution(tmp_path, f"Conv2d({channels}, 64, 3, 1, 1)", f"randn(1, {channels}, {side}, {side})")
     assert next(k.values[0] for k in Generator(path, "cpp").knobs if k.kind == "method") == method

@@ -60,20 +60,11 @@ class Axes:
 
     def __init__(self, shapes: Mapping[int, Sequence[int]], dynamic: Mapping[int, Mapping[int, str]]) -> None:
         self._shapes, self._dynamic = shapes, dynamic
-        self._names: dict[tuple[int, int], str] = {}
+        self._names = {(index, axis): name for index, axes in dynamic.items() for axis, name in axes.items()}
         self.sizes: dict[str, int] = {}
-        try:
-            declared = {name for axes in dynamic.values() for name in axes.values()}
-            for index, axes in dynamic.items():
-                for axis, name in axes.items():
-                    if not is_formula(name, declared):
-                        self.sizes.setdefault(name, shapes[index][axis])
-                    self._names[index, axis % len(shapes[index])] = name
-        except (LookupError, TypeError, AttributeError) as error:
-            raise SetupError(
-                f"DYNAMIC_DIMS = {dynamic!r} does not fit the tensor inputs, whose shapes are {shapes}. "
-                'Write it as {input_index: {axis: "name"}}.'
-            ) from error
+        for (index, axis), name in self._names.items():
+            if not is_formula(name, self._names.values()):
+                self.sizes.setdefault(name, shapes[index][axis])
 
     def shape(self, index: int, sizes: Sizes) -> list[int]:
         shape = list(self._shapes[index])

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves, tree_map
 
+from autokernel.capture.dims import declared_dims
 from autokernel.capture.domains import looks_like_mask
 from autokernel.capture.model_file import ModelFile, user_code
 from autokernel.core.problem import Problem, StoredTensor
@@ -27,7 +28,7 @@ class Examples:
         else:
             self._inputs = tree_map(lambda x: _unlabelled(x) if torch.is_tensor(x) else x, file.inputs())
         shapes = {i: tuple(x.tensor.shape) for i, x in enumerate(self._inputs) if isinstance(x, Example)}
-        self.axes = Axes(shapes, file.dynamic_dims)
+        self.axes = Axes(shapes, declared_dims(file, list(map(shapes.get, range(len(self._inputs))))))
 
     def states(self, model: torch.nn.Module) -> dict[bool, dict[str, Any]]:
         """The problem's own weights, and re-drawn ones. Both pass through the model, so that ties hold."""

@@ -10,6 +10,7 @@ import torch
 from .program import Buffer
 
 ALIGNMENT = 128
+FRESH_PAGES_BYTES = 32 << 20  # from here on, glibc maps new memory for every allocation
 Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a tensor's shape, strides and dtype
 
 
@@ -71,12 +72,20 @@ def conform(name: str, tensor: torch.Tensor, buffer: Buffer) -> torch.Tensor:
 
 
 def arena(size: int) -> torch.Tensor:
-    """Long-lived bytes, on huge pages where the system has them: streaming weights is bound by TLB misses."""
-    memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+    """Long-lived bytes. Streaming weights is bound by TLB misses."""
+    return _on_huge_pages(torch.empty(size, dtype=torch.uint8, device="cpu"))
+
+
+def allocate_large(buffer: Buffer) -> torch.Tensor:
+    """For a result of at least FRESH_PAGES_BYTES, which would take a fault for each small page."""
+    return _on_huge_pages(allocate(buffer))
+
+
+def _on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     if hasattr(mmap, "MADV_HUGEPAGE"):
-        start = memory.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        start, size = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE, tensor.untyped_storage().nbytes()
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-    return memory
+    return tensor
 
 
 def in_one_arena(layouts: Sequence[Buffer]) -> list[torch.Tensor]:

@@ -1,6 +1,7 @@
 """Groups linked steps into stages: each run of kernel steps becomes one native call."""
 
 import functools
+import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -39,7 +40,7 @@ class _Sized(NamedTuple):
     table: native.Table
     scratch_bytes: int
     given: dict[str, tuple[int, memory.Form, Buffer]]  # with each one's base
-    written: list[Buffer]
+    allocate: Callable[[], Sequence[torch.Tensor]]  # its results
     arguments: list[Any]  # the steps' sizes that vary
 
 
@@ -84,7 +85,7 @@ class NativeStage:
 
     def _run(self, addresses: native.Table, varying: list[str], _keep_alive: Values, values: Values) -> None:
         key = native.team_size(), *map(values.__getitem__, self._size_names)
-        table, scratch_bytes, given, written, arguments = self._sized.get(key) or self._resolve(key)
+        table, scratch_bytes, given, allocate, arguments = self._sized.get(key) or self._resolve(key)
         bases = type(addresses).from_buffer_copy(addresses)
         if arguments:
             bases[-len(arguments) :] = arguments
@@ -93,8 +94,7 @@ class NativeStage:
             if not tensor.is_cpu or (tensor.shape, tensor.stride(), tensor.dtype) != form:
                 tensor = values[name] = _conform(name, tensor, layout)
             bases[base] = tensor.data_ptr()
-        results = memory.in_one_arena(written) if self._long_lived else map(memory.allocate, written)
-        for name, tensor in zip(self.writes, results, strict=True):
+        for name, tensor in zip(self.writes, allocate(), strict=True):
             values[name] = tensor
             bases[self._bases[name]] = tensor.data_ptr()
         scratch = memory.borrow_scratch(scratch_bytes)
@@ -116,12 +116,19 @@ class NativeStage:
         sized = _Sized(
             *plan,
             given={name: (self._bases[name], memory.form_of(of[name]), of[name]) for name in self._given},
-            written=[of[name] for name in self.writes],
+            allocate=self._allocator([of[name] for name in self.writes]),
             arguments=[sizes.evaluate(size, known) for size in self._arguments],
         )
         _remember(self._tables, (threads, *room), plan, _MOST_TABLES)
         _remember(self._sized, key, sized, _MOST_SIZES)
         return sized
+
+    def _allocator(self, layouts: Sequence[Buffer]) -> Callable[[], Sequence[torch.Tensor]]:
+        if self._long_lived:
+            return functools.partial(memory.in_one_arena, layouts)
+        large = [memory.aligned_bytes(layout) >= memory.FRESH_PAGES_BYTES for layout in layouts]
+        ways = [memory.allocate_large if is_large else memory.allocate for is_large in large]
+        return lambda: list(map(operator.call, ways, layouts))
 
     def _plan(self, threads: int, room: Sequence[int]) -> tuple[native.Table, int]:
         """The table that team.cpp walks, and the bytes of scratch that it needs."""

@@ -8,9 +8,8 @@ from autokernel.codegen import index
 from autokernel.codegen.cuda.function import Shape, define, pointers_of
 from autokernel.codegen.cuda.packs import Packs, best_packs
 from autokernel.codegen.cuda.values import CudaEmitter, may_approximate
-from autokernel.codegen.expr import Expr, make
+from autokernel.codegen.expr import Expr, make, reductions
 from autokernel.codegen.gpu.function import Function, knob
-from autokernel.codegen.expr import reductions
 from autokernel.codegen.gpu.maps import sum_of_exponentials
 from autokernel.codegen.gpu.splits import power_of_two
 from autokernel.codegen.kernels import Map

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from autokernel.codegen.expr import Expr, make
+from autokernel.codegen.expr import Expr, make, reductions
 from autokernel.codegen.fusion import inliner
-from autokernel.codegen.expr import reductions
 from autokernel.codegen.kernels import Attention, Kernel, Map, Product, Tensor, loads, reads
 from autokernel.codegen.rewrite import substitution
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from autokernel.backends.targets import Target
-from autokernel.codegen.expr import Expr
+from autokernel.codegen.expr import Expr, reductions
 from autokernel.codegen.gpu.function import Function
-from autokernel.codegen.expr import reductions
 from autokernel.codegen.gpu.maps import IDENTITIES, sum_of_exponentials
 from autokernel.codegen.kernels import Map
 from autokernel.codegen.triton.function import KernelWriter, digits

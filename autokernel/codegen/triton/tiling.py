@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autokernel.backends.targets import Target
-from autokernel.codegen.expr import Expr
+from autokernel.codegen.expr import Expr, reductions
 from autokernel.codegen.gpu.function import knob
-from autokernel.codegen.expr import reductions
 from autokernel.codegen.gpu.maps import step
 from autokernel.codegen.gpu.splits import power_of_two
 from autokernel.codegen.kernels import Map, loads
