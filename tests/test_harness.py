@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 
 import pytest
+from generator_cases import write_problem
 from typer.testing import CliRunner
 
 from autokernel import backends
@@ -17,6 +18,7 @@ from autokernel.harness.candidate import FaultError, Source
 from autokernel.harness.copies import copies_needed
 from autokernel.harness.evaluate import Harness
 from autokernel.harness.protocol import Job
+from autokernel.harness.race import device_works
 from autokernel.harness.reference import Reference
 from autokernel.harness.sanitizer import sanitize
 
@@ -216,3 +218,18 @@ def test_a_missing_compiler_is_a_setup_error(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(SetupError, match="no-such-compiler"):
         backends.require("cpp")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("body", "inputs"),
+    [
+        ("return F.binary_cross_entropy(x, y)", "torch.rand(4, 8), torch.rand(4, 8)"),
+        ("return F.scaled_dot_product_attention(x, y, z)", "randn(2, 2, 64, 64).half(), " * 3),
+    ],
+)
+def test_no_case_costs_the_reference_its_gpu(body, inputs, tmp_path):
+    path = write_problem(tmp_path, body, inputs)
+    reference = Reference(Problem(folder=tmp_path, file=path.name), "cuda")
+    assert sum(reference.trial(case) is not None for case in reference.cases) > 8
+    assert device_works(reference.device)

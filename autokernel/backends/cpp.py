@@ -17,6 +17,7 @@ from autokernel.runtime import native
 __all__ = ["Watcher", "vectoriser_report"]
 
 Launched = Callable[[Path], None]
+_TRITONS_OWN = ("__triton_launcher", "cuda_utils", "hip_utils")  # it builds these to launch its kernels
 _INSTALLED = (sys.prefix, sys.base_prefix, "/usr/lib", "/lib")
 
 
@@ -67,10 +68,6 @@ class Watcher:
             for function in _step_functions(steps):
                 launched(_library_at(function))
 
-        def profile(_frame: FrameType, event: str, function: Any) -> None:
-            if event == "c_return" and (library := self._extensions.get(function.__module__)):
-                launched(library)
-
         with contextlib.ExitStack() as stack:
             stack.enter_context(patch.object(native, "launch", launch))
             stack.enter_context(_watch_operators(launched))
@@ -79,15 +76,28 @@ class Watcher:
             for library in self._ctypes_libraries:
                 self._count_calls(library)
             stack.callback(sys.setprofile, sys.getprofile())
-            sys.setprofile(profile)
+            self._count_extension_calls()
             yield
 
     def _note_loading(self, event: str, args: tuple[Any, ...]) -> None:
         if event == "ctypes.dlsym" and args[0] not in self._ctypes_libraries and _is_own(args[0]._name):
             self._ctypes_libraries.add(args[0])
             self._count_calls(args[0])
-        elif event == "import" and args[1] and _is_own(args[1]):
+        elif event == "import" and args[1] and _is_own(args[1]) and args[0] not in _TRITONS_OWN:
             self._extensions[args[0]] = Path(args[1])
+            self._count_extension_calls()
+
+    def _count_extension_calls(self) -> None:
+        """Only where there are any: a profile function halves the speed of a compiler that is in Python."""
+        if self._watching is None or not self._extensions:
+            return
+        launched = self._watching[1]
+
+        def profile(_frame: FrameType, event: str, function: Any) -> None:
+            if event == "c_return" and (library := self._extensions.get(function.__module__)):
+                launched(library)
+
+        sys.setprofile(profile)
 
     def _count_calls(self, library: ctypes.CDLL) -> None:
         if self._watching is None:

@@ -51,7 +51,11 @@ class Slot:
                 return worker.call("evaluate", *arguments, timeout_s=_LIMIT_S)
             except WorkerDiedError as error:
                 how = str(error)
+            except SetupError:
+                self._forget_gpu()
+                raise
             except WorkerError as error:
+                self._forget_gpu()
                 raise SetupError(f"The harness failed on {problem.file}: {error}") from error
         self._ready()  # a slot that was closed has no verdict to give
         return crashed(f"it {how}", None)
@@ -68,6 +72,11 @@ class Slot:
         with self._starting:
             self._closed = True
         self.rest()
+
+    def _forget_gpu(self) -> None:
+        """A reference that failed there may have left a context in which every later one fails."""
+        if self.aim.device != "cpu":
+            self.rest()
 
     def _ready(self) -> Worker:
         with self._starting:

@@ -1,5 +1,6 @@
 """A problem's reference, and what it gives in each case. No candidate code runs in this process."""
 
+import contextlib
 import functools
 import time
 import warnings
@@ -20,6 +21,7 @@ from autokernel.harness.compare import Expectation, Leaves, same_bits
 from autokernel.harness.conditioning import Conditioning
 from autokernel.harness.draws import with_strides
 from autokernel.harness.examples import Examples
+from autokernel.harness.gpu_safety import AlignedAttention, may_assert
 from autokernel.harness.memory import moved, shares_memory, tensors_in
 from autokernel.harness.precision import (
     Float64Mode,
@@ -30,6 +32,7 @@ from autokernel.harness.timekeeper import Leader
 from autokernel.harness.work import Ledger
 
 _GPU_CACHE_PARTS = 24  # of the host's memory: several harnesses serve one GPU
+_CPU = torch.device("cpu")
 _KINKS = {"zeros", "constant"}  # where gradients are a matter of convention
 
 
@@ -61,6 +64,7 @@ class Reference:
         self.states = self._examples.states(self._model)
         self._model.to(self.device)
         self._loaded: bool | None = None
+        self._scout: torch.nn.Module | None = None  # meets each case on the CPU, where a refusal does no harm
         self.axes = self._examples.axes
         self.cases = [
             case
@@ -87,6 +91,9 @@ class Reference:
         self.caveats = [
             f"The baseline may use TF32 in {name}, so the candidate may too." for name in self.tf32
         ]
+        self._scout = (
+            self._on_the_cpu(inputs) if self.device.type != "cpu" and may_assert(operators) else None
+        )
         self._has_fp64 = True
         try:
             self.example = self._solve(title, inputs)
@@ -134,6 +141,15 @@ class Reference:
             self._loaded = None
         return functools.partial(self._model, *moved(self.example.inputs, self.device))
 
+    def _on_the_cpu(self, example: list[Any]) -> torch.nn.Module | None:
+        """None if the reference needs its GPU."""
+        model = self._file.build().cpu()
+        model.load_state_dict(self.states[False])
+        with contextlib.suppress(SetupError):
+            self._run(model, moved(example, _CPU))
+            return model
+        return None
+
     def _check_repeatable(self, inputs: list[Any]) -> None:
         first, second = (self._run(self._model, moved(inputs, self.device)) for _ in range(2))
         if fault := Expectation(first, first, flat=True).mismatch(second):
@@ -151,6 +167,8 @@ class Reference:
     def _attempt(self, case: Case) -> Trial | None:
         title, inputs = self._examples.draw(case)
         try:
+            if self._scout is not None:
+                self._run(self._scout, moved(inputs, _CPU))
             if case.layout_shift is None and not case.expanded:
                 trial = self._solve(title, inputs)
             else:
@@ -158,7 +176,9 @@ class Reference:
                 twins = (t for c, t in self._trials.items() if t and _differ_in_layout_only(c, case))
                 usual = next(twins, None) or self._solve(title, tree_map(_dense, inputs))
                 trial = replace(usual, title=title, inputs=inputs)
-                if trial.expectation.mismatch(self._run(self._model, moved(inputs, self.device))):
+                with AlignedAttention() if self.device.type != "cpu" else contextlib.nullcontext():
+                    as_laid_out = self._run(self._model, moved(inputs, self.device))
+                if trial.expectation.mismatch(as_laid_out):
                     return None
         except SetupError as error:
             if isinstance(error.__cause__, torch.OutOfMemoryError):
@@ -201,8 +221,9 @@ class Reference:
 
     def _load(self, new_weights: bool) -> None:
         if self._loaded != new_weights:
-            self._model.load_state_dict(self.states[new_weights])
-            self._exact_model.load_state_dict(self.states[new_weights])
+            for model in (self._model, self._exact_model, self._scout):
+                if model is not None:
+                    model.load_state_dict(self.states[new_weights])
             self._loaded = new_weights
 
 
