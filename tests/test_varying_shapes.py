@@ -13,8 +13,9 @@ from autokernel.capture.model_file import ModelFile
 from autokernel.codegen.generator import Generator
 from autokernel.core.errors import SetupError
 from autokernel.core.profile import Ceilings, Placement
-from autokernel.harness.model_check import ModelCheck, without_patch
+from autokernel.harness.model_check import ModelCheck
 from autokernel.harness.token_clock import TokenClock
+from autokernel.harness.twins import without_patch
 from autokernel.patch.folder import folder_files, write_folder
 from autokernel.patch.kernel_files import Selection, kernel_files
 from autokernel.profiling import measure

@@ -11,10 +11,7 @@ from unittest.mock import patch
 
 import torch
 
-from autokernel.backends.vectoriser import vectoriser_report
 from autokernel.runtime import native
-
-__all__ = ["Watcher", "vectoriser_report"]
 
 Launched = Callable[[Path], None]
 _TRITONS_OWN = ("__triton_launcher", "cuda_utils", "hip_utils")  # it builds these to launch its kernels

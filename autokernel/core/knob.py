@@ -1,5 +1,6 @@
 """The choices that the generator leaves to the search."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from autokernel.core.record import Record
@@ -18,3 +19,8 @@ class Knob(Record):
     def kind(self) -> str:
         """Its name without the kernel that it belongs to."""
         return self.name.rpartition(".")[2]
+
+
+def knob(name: str, concern: Concern, values: Iterable[object]) -> Knob:
+    """Repeated values count once."""
+    return Knob(name=name, concern=concern, values=tuple(dict.fromkeys(map(str, values))))

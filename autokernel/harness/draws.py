@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from autokernel.runtime.memory import span
+
 Distribution = Callable[[Sequence[int], torch.Generator], torch.Tensor]
 Layout = Callable[[torch.Tensor], torch.Tensor]
 _TELLING_COUNT = 4  # fewer integers are distinct or sorted by chance
@@ -137,8 +139,9 @@ def with_strides(values: torch.Tensor, strides: Sequence[int], offset: int = 0) 
     """A view of new memory. What lies between its elements is NaN, or zero for integers."""
     if values.numel() == 0:
         return values
-    span = offset + 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
-    memory = values.new_full((span,), torch.nan if values.is_floating_point() else 0)
+    memory = values.new_full(
+        (offset + span(values.shape, strides),), torch.nan if values.is_floating_point() else 0
+    )
     view = memory.as_strided(values.shape, strides, offset)
     unrepeated = tuple(slice(None) if stride else slice(1) for stride in strides)
     view[unrepeated] = values[unrepeated]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from autokernel.runtime.memory import span
+from autokernel.runtime.memory import block, span
 
 _STEP_BYTES = 256  # addresses keep the alignment that allocators give
 _PLACES = 64
@@ -47,7 +47,7 @@ class _Slot:
         self._form = example.shape, example.stride()
         self._step = _STEP_BYTES // example.element_size()
         self._span = span(*self._form)
-        self._values = example.detach().as_strided([self._span], [1]).to(device, copy=True)
+        self._values = block(example.detach()).to(device, copy=True)
         self._memory = self._values.new_zeros(self._span + _PLACES * self._step)
         # Whole numbers are masks, counts or indices, which another scale would rob of their meaning.
         self._scales = example.is_floating_point() and example.itemsize > 1 and _has_fractions(example)

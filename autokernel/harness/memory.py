@@ -54,7 +54,7 @@ def shares_memory(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor])
 
 def poison_scratch() -> None:
     """Or a program's step could pass on what the call before had left there."""
-    for block in runtime_memory._idle_scratch:
+    for block in runtime_memory.idle_scratch:
         block.fill_(_POISON)
 
 

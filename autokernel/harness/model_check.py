@@ -17,10 +17,8 @@ from autokernel.core.errors import SetupError
 from autokernel.harness import generation
 from autokernel.harness.compare import leaves
 from autokernel.harness.deep_rounding import ModelExpectation
-from autokernel.harness.twins import PieceByPiece, has_room_for_fp64, in_fp64, twin_of, without_patch
+from autokernel.harness.twins import PieceByPiece, has_room_for_fp64, in_fp64, twin_of
 from autokernel.runtime.fingerprint import call_signature
-
-__all__ = ["ModelCheck", "draw_inputs", "without_patch"]
 
 _DRAWS = 4
 _SEEDS = 32

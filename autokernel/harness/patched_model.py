@@ -24,10 +24,11 @@ from autokernel.harness.baselines import (
     compile_baseline,
     with_tf32,
 )
-from autokernel.harness.model_check import ModelCheck, without_patch
+from autokernel.harness.model_check import ModelCheck
 from autokernel.harness.race import EAGER, PATCHED, device_works, race_models, summarise
 from autokernel.harness.timing import tf32_policy
 from autokernel.harness.token_clock import TokenClock
+from autokernel.harness.twins import without_patch
 from autokernel.runtime.gate import gates_in
 from autokernel.runtime.tf32 import tf32_allowed
 

@@ -11,7 +11,7 @@ from autokernel.runtime import memory
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     """`call` must be warm: inputs, weights and prepared weights are there before it, and do not count."""
-    memory._idle_scratch.clear()  # pooled scratch would hide from the count
+    memory.idle_scratch.clear()  # pooled scratch would hide from the count
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

@@ -10,7 +10,6 @@ from torch.utils.flop_counter import flop_registry
 from autokernel.capture.model_file import ModelFile
 from autokernel.capture.placement import resolve
 from autokernel.core.profile import Ceilings, Placement
-from autokernel.harness.compare import leaves
 from autokernel.harness.memory import tensors_in
 from autokernel.harness.precision import LightDispatchMode, tf32_operators
 from autokernel.profiling.cost import CPU_ATTENTION, GATHERS, Cost, attention_flops, distinct_bytes, roofline
@@ -57,11 +56,10 @@ def model_floor_ms(
 ) -> float:
     """`earlier` ceilings count where they are higher: a busy moment would raise the floor."""
     with torch.no_grad(), _Meter(tensors_in([inputs, model.state_dict()])) as meter:
-        outputs = tensors_in(leaves(model(*inputs)))
+        outputs = tensors_in(model(*inputs))
     written = sum(distinct_bytes(y) for y in outputs if y.untyped_storage().data_ptr() not in meter.read)
     # A processor's ceiling is that of fp32, which its 16-bit instructions can pass.
     flops = meter.flops if device.type == "cuda" or meter.dtype == "float32" else 0
     cost = Cost(flops, 0, sum(meter.read.values()) + written, meter.dtype)
-    return roofline(cost, highest([measure_ceilings(device, meter.dtype), *earlier]), 0, cache_bytes(device))[
-        0
-    ]
+    ceilings = highest([measure_ceilings(device, meter.dtype), *earlier])
+    return roofline(cost, ceilings, 0, cache_bytes(device))[0]

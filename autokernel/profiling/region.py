@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from autokernel.capture.function import Function
@@ -16,6 +15,7 @@ from autokernel.core.problem import Problem
 from autokernel.core.profile import Hotspot, Profile, Substitution
 from autokernel.core.record import digest
 from autokernel.core.settings import WHOLE_MODEL
+from autokernel.harness.memory import tensors_in
 from autokernel.profiling.cost import CPU_ATTENTION, Cost, attention_flops, roofline
 from autokernel.profiling.machine import cache_bytes
 from autokernel.profiling.profiler import Profiler
@@ -79,7 +79,7 @@ class RegionProfiler(Profiler):
             name="model",
             problem=Problem(folder=folder, file=path.name),
             run=self._run,
-            tensors=_tensors([self._inputs, self._model.state_dict()]),
+            tensors=tensors_in([self._inputs, self._model.state_dict()]),
             calls=1,
             eager_ms=profile.eager_ms,
             place=f"{path.name}: {WHOLE_MODEL}",
@@ -105,7 +105,7 @@ class RegionProfiler(Profiler):
     ) -> Hotspot:
         counter = FlopCounterMode(display=False, custom_mapping={CPU_ATTENTION: attention_flops})
         with torch.no_grad(), counter:
-            outputs = _tensors(run())
+            outputs = tensors_in(run())
         moved = sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in (*tensors, *outputs))
         cost = Cost(counter.get_total_flops(), 0, moved, profile.dtype)
         floor_ms, bound = roofline(cost, profile.ceilings, 0, cache_bytes(self._device))
@@ -133,7 +133,3 @@ class RegionProfiler(Profiler):
     def _wait(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
-
-
-def _tensors(values: Any) -> list[torch.Tensor]:
-    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]

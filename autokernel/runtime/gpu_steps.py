@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from . import cuda_driver, memory
+from .chip import gpu_target
 from .cuda_build import Binary, build_cuda
 from .program import Buffer, CudaLaunch, Launch
 
@@ -53,9 +54,7 @@ class GpuStep(ABC):
 
 
 def _realigned(tensor: torch.Tensor, layout: Buffer) -> torch.Tensor:
-    strides = memory.strides_of(layout)
-    block = tensor.as_strided([memory.span(layout.shape, strides)], [1])
-    return block.clone().as_strided(layout.shape, strides)
+    return memory.block(tensor).clone().as_strided(layout.shape, memory.strides_of(layout))
 
 
 class TritonStep(GpuStep):
@@ -123,7 +122,7 @@ def build_together(steps: Sequence[GpuStep], device: torch.device) -> None:
 def architecture_of(device: torch.device) -> str:
     if device.type != "cuda" or torch.version.hip:
         raise ValueError(f"a CUDA step runs on an NVIDIA GPU, but its tensors are on {device}")
-    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+    return gpu_target(device)
 
 
 def current_stream(device: torch.device) -> int:

@@ -100,24 +100,24 @@ def in_one_arena(layouts: Sequence[Buffer]) -> list[torch.Tensor]:
     ]
 
 
-_idle_scratch: list[torch.Tensor] = []
+idle_scratch: list[torch.Tensor] = []
 
 
 def borrow_scratch(size: int) -> torch.Tensor:
     """Memory for one call alone. It is pooled because fresh pages cost a fault each."""
     try:
-        scratch = _idle_scratch.pop()
+        scratch = idle_scratch.pop()
     except IndexError:
         return arena(size)
     return scratch if scratch.numel() >= size else arena(size)
 
 
 def return_scratch(scratch: torch.Tensor) -> None:
-    _idle_scratch.append(scratch)
+    idle_scratch.append(scratch)
 
 
 def scratch_bytes() -> int:
-    return sum(scratch.nbytes for scratch in _idle_scratch)
+    return sum(scratch.nbytes for scratch in idle_scratch)
 
 
 def plan_offsets(sizes: Mapping[str, int], lifetimes: Mapping[str, range]) -> tuple[dict[str, int], int]:

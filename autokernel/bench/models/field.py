@@ -17,10 +17,10 @@ from autokernel.core.profile import Ceilings
 from autokernel.harness import baselines
 from autokernel.harness.compare import leaves
 from autokernel.harness.memory import tensors_in
-from autokernel.harness.model_check import without_patch
 from autokernel.harness.patched_model import PatchedModel
 from autokernel.harness.peak_memory import peak_bytes
 from autokernel.harness.race import EAGER, PATCHED
+from autokernel.harness.twins import without_patch
 from autokernel.profiling.floor import model_floor_ms
 
 _SHARE_S = 2.0

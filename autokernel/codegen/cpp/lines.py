@@ -9,7 +9,6 @@ from autokernel.codegen.cpp.schedule import (
     SHARINGS,
     Plan,
     ceil_div,
-    knob,
     round_up,
     scratch_floats,
     tile_name,
@@ -20,7 +19,7 @@ from autokernel.codegen.cpp.step import Step, flat, plan_struct
 from autokernel.codegen.expr import Expr, const, var, walk
 from autokernel.codegen.kernels import Contraction, Phases, reads, varies_in_size
 from autokernel.codegen.rewrite import MAX_LANES, substitution
-from autokernel.core.knob import Choices, Knob
+from autokernel.core.knob import Choices, Knob, knob
 
 _SHORT_RUN = 32  # under this, a matrix product spends its time on storing sums between runs
 _MAX_TILE_ROWS, _MAX_TILE_VECTORS, _TILES_OFFERED = 16, 4, 4

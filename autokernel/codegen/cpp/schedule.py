@@ -1,6 +1,5 @@
 """The schedules that the search may try on this processor, and how a choice becomes tile sizes."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from autokernel.codegen.kernels import Contraction
 from autokernel.codegen.rewrite import MAX_LANES
 from autokernel.codegen.size import Size
-from autokernel.core.knob import Choices, Concern, Knob
+from autokernel.core.knob import Choices, Knob, knob
 
 SHARINGS = ("even", "dynamic", "serial")
 _FMA_LATENCY, _FMA_PORTS, _LOAD_PORTS = 4, 2, 2
@@ -36,10 +35,6 @@ def round_up(count: int, unit: int) -> int:
 def padded_columns(columns: int, vectors: int) -> int:
     """Buffers are sized for the widest vectors, so that they fit every processor."""
     return round_up(columns, vectors * MAX_LANES)
-
-
-def knob(name: str, concern: Concern, values: Iterable[object]) -> Knob:
-    return Knob(name=name, concern=concern, values=tuple(dict.fromkeys(map(str, values))))
 
 
 def tile_name(height: int, width: int) -> str:

@@ -7,13 +7,13 @@ from autokernel.codegen.cuda.function import Shape
 from autokernel.codegen.cuda.packs import without_branches
 from autokernel.codegen.cuda.tiles import RESULT_PADDING, TilePrinter, source, whole
 from autokernel.codegen.expr import make
-from autokernel.codegen.gpu.function import Function, knob
+from autokernel.codegen.gpu.function import Function
 from autokernel.codegen.gpu.masks import mask_of, with_visible_keys
 from autokernel.codegen.gpu.splits import even_splits, power_of_two
 from autokernel.codegen.kernels import Attention, Map
 from autokernel.codegen.rewrite import substitution
 from autokernel.core.errors import UnsupportedError
-from autokernel.core.knob import Choices, Knob
+from autokernel.core.knob import Choices, Knob, knob
 
 _WARP_ROWS, _BUSY_WARPS = 16, 8
 _RESERVED_BYTES = 1024  # of shared memory, for each block: by the driver, or by a reduction

@@ -9,12 +9,12 @@ from autokernel.codegen.cuda.function import Shape, define, pointers_of
 from autokernel.codegen.cuda.packs import Packs, best_packs
 from autokernel.codegen.cuda.values import CudaEmitter, may_approximate
 from autokernel.codegen.expr import Expr, make, reductions
-from autokernel.codegen.gpu.function import Function, knob
+from autokernel.codegen.gpu.function import Function
 from autokernel.codegen.gpu.maps import sum_of_exponentials
 from autokernel.codegen.gpu.splits import power_of_two
 from autokernel.codegen.kernels import Map
 from autokernel.codegen.rewrite import substitution
-from autokernel.core.knob import Choices, Knob
+from autokernel.core.knob import Choices, Knob, knob
 
 _BUSY_THREADS = 1024  # for each multiprocessor
 _MIN_TEAM = 8  # 16 bytes each fill a cache line

@@ -8,10 +8,10 @@ from autokernel.codegen.cuda.function import Shape
 from autokernel.codegen.cuda.tiles import RESULT_PADDING, TilePrinter, source
 from autokernel.codegen.gpu import library
 from autokernel.codegen.gpu.contractions import as_reductions
-from autokernel.codegen.gpu.function import Function, has_tensor_cores, knob
+from autokernel.codegen.gpu.function import Function, has_tensor_cores
 from autokernel.codegen.gpu.splits import even_splits, power_of_two
 from autokernel.codegen.kernels import Map, Product
-from autokernel.core.knob import Choices, Knob
+from autokernel.core.knob import Choices, Knob, knob
 
 
 class _Tile(NamedTuple):

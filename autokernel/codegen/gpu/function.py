@@ -1,13 +1,11 @@
 """What a printer makes of one tile program, and the choices that it offers."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
 from autokernel.codegen.candidate import PrintedStep
 from autokernel.codegen.kernels import Kernel, reads
-from autokernel.core.knob import Concern, Knob
 from autokernel.runtime.tf32 import tf32_allowed
 
 
@@ -25,7 +23,3 @@ def operands(kernel: Kernel) -> str:
 def has_tensor_cores(dtype: torch.dtype) -> bool:
     """fp32 may use them only if the user's settings give the baseline TF32 too."""
     return dtype != torch.float32 or tf32_allowed().matmuls
-
-
-def knob(name: str, concern: Concern, values: Iterable[object]) -> Knob:
-    return Knob(name=name, concern=concern, values=tuple(dict.fromkeys(map(str, values))))

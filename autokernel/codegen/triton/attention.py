@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from autokernel.backends.targets import Target
 from autokernel.codegen.expr import var
-from autokernel.codegen.gpu.function import Function, has_tensor_cores, knob
+from autokernel.codegen.gpu.function import Function, has_tensor_cores
 from autokernel.codegen.gpu.masks import mask_of, scale_of, with_visible_keys
 from autokernel.codegen.gpu.splits import Partials, even_splits, power_of_two
 from autokernel.codegen.kernels import Attention, Map, loads
@@ -20,7 +20,7 @@ from autokernel.codegen.triton.function import (
 )
 from autokernel.codegen.triton.values import ACROSS, DOWN, scaled
 from autokernel.core.errors import UnsupportedError
-from autokernel.core.knob import Choices, Knob
+from autokernel.core.knob import Choices, Knob, knob
 
 _MIN_SPLIT_KEYS, _MAX_SPLITS = 256, 64
 _MIN_SKIPPING_KEYS = 1024  # with fewer, a launch to read the mask costs more than it can save

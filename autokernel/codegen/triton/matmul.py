@@ -8,7 +8,7 @@ from autokernel.backends.targets import Target
 from autokernel.codegen.expr import var, walk
 from autokernel.codegen.gpu import library
 from autokernel.codegen.gpu.contractions import as_reductions
-from autokernel.codegen.gpu.function import Function, has_tensor_cores, knob
+from autokernel.codegen.gpu.function import Function, has_tensor_cores
 from autokernel.codegen.gpu.splits import Partials, even_splits
 from autokernel.codegen.kernels import Map, Product, loads
 from autokernel.codegen.rewrite import substitution
@@ -21,7 +21,7 @@ from autokernel.codegen.triton.function import (
     shared_room,
 )
 from autokernel.codegen.triton.values import ACROSS, DOWN, scaled
-from autokernel.core.knob import Choices, Knob
+from autokernel.core.knob import Choices, Knob, knob
 
 # Rows, and the columns of all of a kernel's products together.
 _TILES = (

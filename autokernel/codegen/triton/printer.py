@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from autokernel.backends.targets import Target
 from autokernel.codegen.candidate import Printed
-from autokernel.codegen.gpu.function import knob
 from autokernel.codegen.gpu.printing import Language
 from autokernel.codegen.kernels import Kernel
 from autokernel.codegen.triton import attention, maps, matmul, tiling
 from autokernel.codegen.triton.function import overlapping
-from autokernel.core.knob import Choices, Knob
+from autokernel.core.knob import Choices, Knob, knob
 
 _TRITON = Language(
     tiling.knobs,

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 from autokernel.backends.targets import Target
 from autokernel.codegen.expr import Expr, reductions
-from autokernel.codegen.gpu.function import knob
 from autokernel.codegen.gpu.maps import step
 from autokernel.codegen.gpu.splits import power_of_two
 from autokernel.codegen.kernels import Map, loads
-from autokernel.core.knob import Choices, Knob
+from autokernel.core.knob import Choices, Knob, knob
 
 MAX_UNROLLED = 16
 _BLOCK, _LOOPED_BLOCK, _MIN_BLOCK = 2048, 4096, 512  # elements of a tile

@@ -10,14 +10,13 @@ from autokernel.codegen.cpp.schedule import (
     SHARINGS,
     ceil_div,
     contraction_knobs,
-    knob,
     round_up,
     tile_name,
     tile_of,
 )
 from autokernel.codegen.expr import var
 from autokernel.codegen.rewrite import MAX_LANES
-from autokernel.core.knob import DIRECT, Choices, Knob
+from autokernel.core.knob import DIRECT, Choices, Knob, knob
 
 _CACHE_LINE = 16  # floats, as LINE in window.h
 _RESULTS = (2, 4, 6)  # along an axis of a Winograd tile
