@@ -3,7 +3,7 @@
 import os
 import tempfile
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from .shortcut import Shortcut, dynamo_is_idle, latest_shortcut
+from .varying import Groups, marked
 
 GraphFunction = Callable[..., Any]
 DynamoBackend = Callable[[torch.fx.GraphModule, list[Any]], GraphFunction]
 
 
 class Traced:
-    """Calls a `forward` under Dynamo. Its shapes are static, but for the marked axes."""
+    """Calls a `forward` under Dynamo. Its shapes are static, but for the axes in `groups`."""
 
     def __init__(self, backend: DynamoBackend) -> None:
         self._backend = backend
@@ -31,17 +32,17 @@ class Traced:
     def __call__(
         self,
         forward: Callable[..., Any],
-        groups: Sequence[Any],
+        groups: Groups,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        """`groups` are lists of (tensor, axis) that are marked, and of one size."""
         shortcut = self._shortcut
         arguments = {"forward": forward, "groups": groups, "args": args, "kwargs": kwargs}
         if shortcut and dynamo_is_idle() and shortcut.holds(arguments):
             return shortcut.run(forward, groups, *args, **kwargs)
         # Marks for the profiler would stay in the bytecode.
-        with torch._dynamo.config.patch(record_runtime_overhead=False) if self._is_new else nullcontext():
+        plain = torch._dynamo.config.patch(record_runtime_overhead=False) if self._is_new else nullcontext()
+        with plain, marked(groups):
             result = self._compiled(forward, groups, *args, **kwargs)
         self._is_new = False
         with suppress(AttributeError):  # a torch that hides these is only slower
@@ -56,7 +57,7 @@ class Traced:
         return function
 
 
-def _enter(forward: Callable[..., Any], groups: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
+def _enter(forward: Callable[..., Any], groups: Groups, /, *args: Any, **kwargs: Any) -> Any:
     # Left alone, Dynamo gives each layer's keys and values a length of their own.
     for (first, first_axis), *others in groups:
         for tensor, axis in others:

@@ -10,20 +10,17 @@ import torch
 
 from .dynamo import DynamoBackend, Traced
 from .fingerprint import call_signature
-from .varying import Axes, Place, find_varying, marked, tensors_by_path, tokens_in_rows
+from .varying import Axes, Groups, find_varying, tensors_by_path, tokens_in_rows
 
 
 class EntryCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     signature: str  # the same whether an input comes by position or by keyword
-    groups: list[list[Place]] | None  # None if no axis of this module varies
+    groups: Groups
 
     def through(self, traced: Traced, forward: Callable[..., Any]) -> Any:
-        if self.groups is None:
-            return traced(forward, (), self.args, self.kwargs)
-        with marked(self.groups):
-            return traced(forward, self.groups, self.args, self.kwargs)
+        return traced(forward, self.groups, self.args, self.kwargs)
 
 
 def read_call(
@@ -39,7 +36,7 @@ def read_call(
     signature = path + call_signature(*spelled, varying.names if varying else None)
     if varying and varying.disagreement:
         signature += f" with axes named {varying.disagreement} that differ in size"
-    return EntryCall(args, kwargs, signature, varying.groups if varying else None)
+    return EntryCall(args, kwargs, signature, varying.groups if varying else ())
 
 
 def trace(

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ import torch
 # By a tensor's path among the arguments, such as "cache.layers.0.keys": a name or None for each axis.
 Axes = Mapping[str, tuple[str | None, ...]]
 Place = tuple[torch.Tensor, int]
+Groups = Sequence[Sequence[Place]]  # the axes of each name, which are of one size
 
 _DEEPEST = 6
 _PLAIN = {type(None), bool, int, float, str, torch.dtype, torch.device}
@@ -42,7 +43,7 @@ def tensors_by_path(
 class Varying(NamedTuple):
     """Of one call. Dynamo takes a size of 0 or 1 as fixed, so such an axis does not count."""
 
-    groups: list[list[Place]]  # the axes of each name
+    groups: Groups
     names: dict[int, tuple[str | None, ...]]  # by a tensor's id
     disagreement: str | None  # a name whose axes differ in size
 
@@ -63,7 +64,7 @@ def find_varying(axes: Axes, tensors: Mapping[str, torch.Tensor]) -> Varying:
 
 
 @contextlib.contextmanager
-def marked(groups: list[list[Place]]) -> Iterator[None]:
+def marked(groups: Groups) -> Iterator[None]:
     """Marks that stayed would change what the caller's own torch.compile makes of these tensors."""
     places = [place for group in groups for place in group]
     unmarked = [tensor for tensor, _ in places if _MARKS[0] not in vars(tensor)]
