@@ -11,7 +11,7 @@ from cuda_emulator import STREAM, driver, emulated, needs_nvcc
 
 from autokernel.backends import cuda
 from autokernel.core.errors import SetupError
-from autokernel.runtime import Buffer, CudaLaunch, Program, cuda_build, gpu_steps
+from autokernel.runtime import Buffer, CudaLaunch, Program, cuda_build, cuda_driver, gpu_steps
 from autokernel.runtime.build import BuildError
 from autokernel.runtime.cuda_driver import CudaError
 from autokernel.runtime.executable import Executable
@@ -49,6 +49,14 @@ def test_the_driver_gets_the_arguments_the_stream_and_the_context(shared_bytes):
     assert driver().contexts_pushed() == 0
 
 
+@pytest.mark.parametrize("overlaps", [True, False])
+def test_the_driver_is_told_whether_a_launch_may_overlap(overlaps, monkeypatch):
+    monkeypatch.setattr(cuda_driver, "Launcher", functools.partial(cuda_driver.Launcher, overlaps=overlaps))
+    with emulated():
+        turn()
+    assert ctypes.c_int.in_dll(driver(), "last_overlapped").value == overlaps
+
+
 def test_an_input_is_aligned_and_laid_out_as_declared():
     wide = "each<1>([&](int) { return load<4>(x + first + threadIdx.x / 4 * 4)[threadIdx.x % 4]; })"
     source = SOURCE.replace("load<1>(x + first + threadIdx.x)", wide)
@@ -62,7 +70,7 @@ def test_an_input_is_aligned_and_laid_out_as_declared():
     [
         ({"name": "other"}, r"\(500\) in cuModuleGetFunction"),
         ({"shared_bytes": 300_000}, r"\(1\) in cuFuncSetAttribute for turn.*300000 bytes"),
-        ({"block": (128,)}, r"\(1\) in cuLaunchKernel for turn.*block \(128,\)"),
+        ({"block": (128,)}, r"\(1\) in cuLaunchKernelEx for turn.*block \(128,\)"),
         ({"grid": (5,)}, "illegal address"),
         ({"shared_bytes": 128}, "illegal address"),
     ],

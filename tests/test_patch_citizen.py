@@ -317,7 +317,7 @@ def test_a_folder_built_ahead_runs_with_no_compiler_no_root_and_a_read_only_disk
 
 
 @needs_nvcc
-def test_cuda_builds_ahead_with_no_gpu_and_triton_is_named(project, monkeypatch):
+def test_cuda_builds_ahead_with_no_gpu_and_what_cannot_is_named(project, monkeypatch):
     source = 'extern "C" __global__ void fill(float* out) { *out = 1; }'
     declared = KERNEL.replace("source=SOURCE", f"cuda_source={source!r}")
     kernels = {"kernels/__init__.py": "", "kernels/fill.py": declared, "kernels/other.py": "import triton\n"}

@@ -14,12 +14,15 @@ from autokernel.capture.model_file import ModelFile
 from autokernel.codegen.generator import Generator
 from autokernel.core.errors import UnsupportedError
 from autokernel.core.problem import Problem
+from autokernel.core.profile import Placement
 from autokernel.core.record import digest
 from autokernel.harness.cases import EXAMPLE
 from autokernel.harness.compare import leaves
 from autokernel.harness.evaluate import Harness
 from autokernel.harness.memory import moved
 from autokernel.harness.reference import Reference
+from autokernel.runtime import triton_build
+from autokernel.runtime.chip import gpu_target
 from autokernel.sandbox.worker import Worker, WorkerError
 
 pytest.importorskip("triton")
@@ -222,6 +225,28 @@ def test_an_overlapping_launch_must_wait_for_its_inputs(tmp_path, compiler):
         compiler("compile", path, source.replace("tl.extra.cuda.gdc_wait()", "pass"), "sm_90")
 
 
+def test_a_kernel_built_ahead_is_the_one_that_a_launch_builds(tmp_path, compiler):
+    path = write_family(tmp_path, "embedding", "bfloat16")
+    ((launch, is_same),) = compiler("build_ahead", path, Generator(path, "triton").source({}), "sm_90")
+    name, threads, _, overlaps, parameters = launch
+    assert is_same and overlaps and name == "map0" and threads % 32 == 0 and parameters >= 3
+
+
+@pytest.mark.gpu
+def test_a_kernel_built_ahead_runs_without_tritons_launcher(tmp_path, monkeypatch):
+    from test_generator import load_candidate
+
+    monkeypatch.setattr(triton_build, "BUILT_AHEAD", tmp_path / "built")
+    file = ModelFile(write_family(tmp_path, "gated_mlp", "bfloat16"), Placement(device="cuda"))
+    model, inputs, target = file.build(), file.inputs(), gpu_target(torch.device("cuda"))
+    candidate = load_candidate(tmp_path, Generator(file.path, "triton", target).source({})).cuda()
+    candidate.load_state_dict(model.state_dict())
+    for each in candidate.executable.gpu_steps:
+        triton_build.build_triton_ahead(each.step, each.dtypes, target)
+    monkeypatch.setattr("triton.JITFunction.run", None)
+    torch.testing.assert_close(candidate(*inputs), model(*inputs), atol=5e-3, rtol=2e-2)
+
+
 def test_heads_that_shared_memory_cannot_hold_are_refused(tmp_path):
     with pytest.raises(UnsupportedError, match="shared memory of gfx942"):
         Generator(write_family(tmp_path, "masked_attention", D=1024), "triton", "gfx942")
@@ -253,7 +278,7 @@ def test_the_greediest_knobs_fit_other_gpus(target, tmp_path, compiler):
 def test_each_family_is_right_on_a_gpu(name, tmp_path):
     from test_generator import load_candidate
 
-    target = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    target = gpu_target(torch.device("cuda"))
     for turn, sizes in enumerate(({}, odd_sizes(name))):
         path = write_family(tmp_path, name, dtype_for(name, 2 - turn), **sizes)
         source = drawn_source(path, name, target) if turn else Generator(path, "triton", target).source({})

@@ -4,7 +4,7 @@ import torch
 
 from autokernel.backends import triton as backend
 from autokernel.capture.model_file import ModelFile, import_file
-from autokernel.runtime import Launch
+from autokernel.runtime import Launch, triton_build
 
 
 class Guest:
@@ -19,6 +19,19 @@ class Guest:
     def run_on_own_inputs(self, path, problem):
         inputs = ModelFile(problem).inputs()
         return [tensor.clone() for tensor in inputs], self.run(path, {}, inputs)
+
+    def build_ahead(self, path, target):
+        """Each step's launch as it is built ahead, and whether that has the code of Triton's own launch."""
+        triton_build.BUILT_AHEAD = path.with_name("built")
+        found = []
+        for each in import_file(path).ModelNew().executable.gpu_steps:
+            triton_build.build_triton_ahead(each.step, each.dtypes, target)
+            built = triton_build.find_built(each.step, each.dtypes, target)
+            with backend.compile_only(target):
+                tensors = (torch.empty(8, dtype=dtype) for dtype in each.dtypes)
+                launched = each.step.kernel[each.step.grid](*tensors, **each.step.options)
+            found.append((tuple(built[1:]), built.cubin == launched.asm["cubin"]))
+        return found
 
     def compile(self, path, target):
         program = import_file(path).ModelNew.program

@@ -28,8 +28,7 @@ class Binary:
 
     @property
     def kernels(self) -> dict[str, str]:
-        """The parameters of each kernel, in PTX."""
-        return dict(_ENTRY.findall(self.ptx))
+        return kernel_parameters(self.ptx)
 
     def check_signature(self, kernel: str, arguments: int) -> None:
         """The driver reads as many arguments as the kernel declares, whatever it was given."""
@@ -45,6 +44,10 @@ class Binary:
                 f"{kernel} declares the parameters ({', '.join(types)}), but its CudaLaunch passes "
                 f"{arguments}: a pointer for each of reads and writes, then a long long for each of sizes"
             )
+
+
+def kernel_parameters(ptx: str) -> dict[str, str]:
+    return dict(_ENTRY.findall(ptx))
 
 
 def find_nvcc() -> str:

@@ -7,6 +7,7 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 
 LIBRARY = "libcuda.so.1"
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6  # of CUlaunchAttributeID
 _SIGNATURES: dict[str, list[type]] = {
     "cuInit": [c_uint],
     "cuDeviceGet": [POINTER(c_int), c_int],
@@ -16,7 +17,7 @@ _SIGNATURES: dict[str, list[type]] = {
     "cuModuleLoadData": [POINTER(c_void_p), c_char_p],
     "cuModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
     "cuFuncSetAttribute": [c_void_p, c_int, c_int],
-    "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
+    "cuLaunchKernelEx": [c_void_p] * 4,
     "cuGetErrorString": [c_int, POINTER(c_char_p)],
 }
 
@@ -69,11 +70,37 @@ def _module(cubin: bytes, device: int) -> c_void_p:
     return module
 
 
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
+
+
+class _Configuration(ctypes.Structure):
+    _fields_ = (
+        ("sizes", c_uint * 7),
+        ("stream", c_void_p),
+        ("attributes", POINTER(_Attribute)),
+        ("count", c_uint),
+    )
+
+
+_OVERLAPPING = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
+
+
 class Launcher:
-    """One kernel on one device, with its grid, block and dynamic shared memory."""
+    """One kernel on one device, with its grid, block and dynamic shared memory.
+
+    One that `overlaps` may start before the previous kernel has ended, and must wait for that itself.
+    """
 
     def __init__(
-        self, cubin: bytes, name: str, device: int, grid: Sequence[int], block: Sequence[int], shared: int
+        self,
+        cubin: bytes,
+        name: str,
+        device: int,
+        grid: Sequence[int],
+        block: Sequence[int],
+        shared: int,
+        overlaps: bool = False,
     ) -> None:
         self._context = _context(device)
         self._about = (
@@ -88,7 +115,8 @@ class Launcher:
                     "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared, about=self._about
                 )
                 _shared_bytes_allowed[function.value] = shared
-        self._head = (function, *map(c_uint, [*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared]))
+        self._function, self._overlaps = function, overlaps
+        self._sizes = (c_uint * 7)(*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared)
 
     def __call__(self, stream: int, arguments: Sequence[int]) -> None:
         """Every argument has 64 bits. The driver copies them before it returns, also into a graph."""
@@ -96,5 +124,6 @@ class Launcher:
         table = (ctypes.c_int64 * (2 * count))()  # their addresses, then themselves
         first = ctypes.addressof(table) + 8 * count
         table[:] = [*range(first, first + 8 * count, 8), *arguments]
+        configuration = _Configuration(self._sizes, stream, _OVERLAPPING, self._overlaps)
         with self._context:
-            _call("cuLaunchKernel", *self._head, stream, table, None, about=self._about)
+            _call("cuLaunchKernelEx", byref(configuration), self._function, table, None, about=self._about)

@@ -13,6 +13,7 @@ from . import cuda_driver, memory
 from .chip import gpu_target
 from .cuda_build import Binary, build_cuda
 from .program import Buffer, CudaLaunch, Launch
+from .triton_build import find_built, is_plain_kernel
 
 POINTER_ALIGNMENT = 16  # promised to every kernel, for 128-bit loads
 
@@ -60,17 +61,35 @@ def _realigned(tensor: torch.Tensor, layout: Buffer) -> torch.Tensor:
 class TritonStep(GpuStep):
     def __init__(self, step: Launch, layouts: Sequence[Buffer]) -> None:
         super().__init__(step.reads, layouts)
-        self.step, self._dtypes = step, [layout.dtype for layout in layouts]
+        self.step, self.dtypes = step, [layout.dtype for layout in layouts]
+        self._built_ahead: dict[torch.device, tuple[cuda_driver.Launcher, int] | None] = {}
 
-    def compile(self) -> None:
+    def compile(self, device: torch.device) -> None:
         """For the current device. Triton takes a dtype for an aligned pointer."""
-        self.step.kernel.warmup(*self._dtypes, grid=tuple(self.step.grid), **self.step.options)
+        if is_plain_kernel(self.step) and not self._launcher(device):
+            self.step.kernel.warmup(*self.dtypes, grid=tuple(self.step.grid), **self.step.options)
 
     def launch(self, device: torch.device, reads: list[torch.Tensor], writes: list[torch.Tensor]) -> None:
         step = self.step
+        if found := self._launcher(device):
+            launcher, scratch_pointers = found
+            pointers = [tensor.data_ptr() for tensor in (*reads, *writes)]
+            return launcher(current_stream(device), [*pointers, *[0] * scratch_pointers])
         # Triton launches on the current device, wherever the tensors are. A negative index changes nothing.
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             step.kernel[tuple(step.grid)](*reads, *writes, **step.options)
+
+    def _launcher(self, device: torch.device) -> tuple[cuda_driver.Launcher, int] | None:
+        if device.type == "cuda" and device not in self._built_ahead:
+            built, launcher = find_built(self.step, self.dtypes, gpu_target(device)), None
+            if built and math.prod(self.step.grid):
+                shape = self.step.grid, [built.threads], built.shared_bytes, built.overlaps
+                launcher = (
+                    cuda_driver.Launcher(built.cubin, built.name, device.index, *shape),
+                    built.parameters - len(self.dtypes),
+                )
+            self._built_ahead[device] = launcher
+        return self._built_ahead.get(device)
 
 
 class CudaStep(GpuStep):
@@ -111,12 +130,10 @@ def build_together(steps: Sequence[GpuStep], device: torch.device) -> None:
         for step in {each.source: each for each in steps if isinstance(each, CudaStep)}.values():
             pool.submit(step.binary, architecture_of(device))
         if in_triton := [step for step in steps if isinstance(step, TritonStep)]:
-            triton = importlib.import_module("triton")
-            with triton.AsyncCompileMode(pool, ignore_errors=True):
+            with importlib.import_module("triton").AsyncCompileMode(pool, ignore_errors=True):
                 for each in in_triton:
-                    if type(each.step.kernel) is triton.JITFunction:  # an autotuner needs real tensors
-                        with contextlib.suppress(Exception):
-                            each.compile()
+                    with contextlib.suppress(Exception):
+                        each.compile(device)
 
 
 def architecture_of(device: torch.device) -> str:

@@ -166,6 +166,7 @@ static CUresult refuse(CUresult code, const char* why) { return complaint = why,
 extern "C" {
 
 CUstream last_stream;
+int last_overlapped;
 int contexts_pushed() { return context_depth; }
 void forget_operands() { operands.clear(); }
 void add_operand(uintptr_t begin, size_t size, bool writable) { operands.push_back({begin, begin + size, writable}); }
@@ -202,8 +203,10 @@ CUresult cuFuncSetAttribute(CUfunction kernel, CUfunction_attribute attribute, i
   return kernel->shared_allowed = value, CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                        unsigned bz, unsigned shared_bytes, CUstream stream, void** arguments, void** extra) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* launch, CUfunction kernel, void** arguments, void** extra) {
+  const auto [gx, gy, gz, bx, by, bz, shared_bytes, stream, attributes, attribute_count] = *launch;
+  last_overlapped = attribute_count && attributes->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
+                    attributes->value.programmaticStreamSerializationAllowed;
   const unsigned threads = bx * by * bz, blocks = gx * gy * gz;
   if (!context_depth) return refuse(CUDA_ERROR_INVALID_CONTEXT, "no current context");
   if (extra || !blocks || gy > 65535 || gz > 65535 || threads > kernel->most_threads ||
