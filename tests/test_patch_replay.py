@@ -95,6 +95,19 @@ def test_results_are_fresh_and_python_runs_only_to_record(device):
     assert graph.prepared_bytes == weight.nbytes and graph.replay_bytes >= inputs[0].nbytes
 
 
+def test_each_size_has_a_recording_of_its_own_up_to_a_limit(device, monkeypatch):
+    monkeypatch.setattr("autokernel.runtime.graph._MOST_REPLAYED_SIZES", 2)
+    runs = []
+    step = Library(lambda n, x, w: runs.append(n) or x * w / n, ["n", "x", "w"], ["y"])
+    program = Program(inputs=["n", "x"], weights=["w"], steps=[step], outputs=["y"])
+    graph = GraphProgram(program, ["n", "x", "w"], [], ["y"], replay=True)
+    weight = torch.randn(4, device=device)
+    for rows in [2, 3, 5] * 3:
+        x = torch.randn(rows, 4, device=device)
+        assert_close(graph(rows, x, weight)[0], x * weight / rows)
+    assert runs == [2, 2, 3, 3, 5, 5, 5]
+
+
 def test_results_keep_their_strides_and_share_memory_as_they_did(device):
     def step(x, w):
         y = x * w

@@ -20,7 +20,9 @@ from autokernel.codegen.generator import Generator
 from autokernel.codegen.size import named
 from autokernel.core.errors import UnsupportedError
 from autokernel.harness.copies import joined
+from autokernel.harness.memory import moved
 from autokernel.runtime import Buffer, Kernel, Program, native, sizes
+from autokernel.runtime.chip import gpu_target
 from autokernel.runtime.executable import Executable
 
 M, N = named("m", 4), named("n", 6)
@@ -115,14 +117,10 @@ def varying_problem(folder, dims, *problem):
     return path
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
-def test_one_kernel_serves_every_size(name, tmp_path):
-    dims = PROBLEMS[name][0]
-    file, draw = ModelFile(varying_problem(tmp_path, *PROBLEMS[name])), random.Random(name)
-    model, candidate = file.build(), load_candidate(tmp_path, Generator(file.path, "cpp").source({}))
-    candidate.load_state_dict(model.state_dict())
+def assert_serves_every_size(file, candidate, name, *sizes):
+    dims, draw, model = file.dynamic_dims, random.Random(name), file.build()
     names = sorted({each for axes in dims.values() for each in axes.values()})
-    for choices in ([1], [1, 2, 3], [15, 16, 17], [2, 67, 130], [2, 67, 130]):
+    for choices in sizes:
         known = {each: draw.choice(choices) for each in names}
         inputs = [
             torch.randn(
@@ -131,7 +129,68 @@ def test_one_kernel_serves_every_size(name, tmp_path):
             for position, example in enumerate(file.inputs())
         ]
         with torch.no_grad():
-            torch.testing.assert_close(candidate(*inputs), model(*inputs), rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(
+                candidate(model.state_dict(), inputs), model(*inputs), rtol=1e-4, atol=1e-4
+            )
+
+
+def loaded(folder, source, device="cpu"):
+    candidate = load_candidate(folder, source).to(device)
+
+    def run(state, inputs):
+        candidate.load_state_dict(state)
+        return moved(candidate(*moved(inputs, device)), "cpu")
+
+    return run
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_one_kernel_serves_every_size(name, tmp_path):
+    file = ModelFile(varying_problem(tmp_path, *PROBLEMS[name]))
+    candidate = loaded(tmp_path, Generator(file.path, "cpp").source({}))
+    assert_serves_every_size(file, candidate, name, [1], [1, 2, 3], [15, 16, 17], [2, 67, 130], [2, 67, 130])
+
+
+QKV = "q, k, v = (f(x).unflatten(-1, (2, 16)).transpose(1, 2) for f in self.f); "
+TRITON_PROBLEMS = {
+    **PROBLEMS,
+    "causal": (
+        BOTH,
+        QKV + "return F.scaled_dot_product_attention(q, k, v, is_causal=True)",
+        "randn(2, 9, 24)",
+        "self.f = nn.ModuleList(nn.Linear(24, 32) for _ in range(3))",
+    ),
+}
+OTHER_CHOICES = {
+    "mlp": {"matmul0.method": "library"},
+    "scores": {"attention0.splits": "2"},
+    "decode": {"attention0.splits": "2", "attention0.block_keys": "16"},
+    "prefill": {"attention0.hidden_keys": "skipped", "attention0.block_keys": "16"},
+}
+
+
+@pytest.mark.parametrize("name", TRITON_PROBLEMS)
+def test_one_triton_kernel_serves_every_size(name, tmp_path, interpreter):
+    file = ModelFile(varying_problem(tmp_path, *TRITON_PROBLEMS[name]))
+    source = Generator(file.path, "triton").source(OTHER_CHOICES.get(name, {}))
+    longer = [4] if name == "images" else [3, 70]
+    assert_serves_every_size(
+        file, functools.partial(interpreter, "run", file.path, source), name, [1], [2, 3], longer
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", TRITON_PROBLEMS)
+def test_one_triton_kernel_serves_every_size_on_a_gpu(name, tmp_path):
+    file = ModelFile(varying_problem(tmp_path, *TRITON_PROBLEMS[name]))
+    source = Generator(file.path, "triton", gpu_target(torch.device("cuda"))).source({})
+    assert_serves_every_size(file, loaded(tmp_path, source, "cuda"), name, [1], [15, 16, 17], [2, 67, 130])
+
+
+def test_a_triton_kernel_for_varying_sizes_compiles_once_and_ahead(tmp_path, compiler):
+    path = varying_problem(tmp_path, *TRITON_PROBLEMS["causal"])
+    built = compiler("build_ahead", path, Generator(path, "triton").source({}), "sm_90")
+    assert len(built) > 2 and all(is_same for _, is_same in built)
 
 
 def test_code_that_branches_on_a_size_is_refused(tmp_path):

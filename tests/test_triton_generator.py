@@ -1,9 +1,7 @@
 """The generator's Triton: judged by the harness, run in the interpreter, and compiled for GPUs."""
 
-import os
 import random
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +13,6 @@ from autokernel.codegen.generator import Generator
 from autokernel.core.errors import UnsupportedError
 from autokernel.core.problem import Problem
 from autokernel.core.profile import Placement
-from autokernel.core.record import digest
 from autokernel.harness.cases import EXAMPLE
 from autokernel.harness.compare import leaves
 from autokernel.harness.evaluate import Harness
@@ -23,33 +20,10 @@ from autokernel.harness.memory import moved
 from autokernel.harness.reference import Reference
 from autokernel.runtime import triton_build
 from autokernel.runtime.chip import gpu_target
-from autokernel.sandbox.worker import Worker, WorkerError
+from autokernel.sandbox.worker import WorkerError
 
 pytest.importorskip("triton")
 ATTENTION = "return F.scaled_dot_product_attention(x, y, z, m)"
-
-
-def hosted(interpret):
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-    env = {**os.environ, "TRITON_INTERPRET": interpret, "PYTHONPATH": path}
-    with Worker("triton_guest:Guest", env=env) as worker:
-
-        def call(method, problem, source, *args):
-            candidate = problem.with_name(f"candidate_{digest(source)}.py")
-            candidate.write_text(source)
-            return worker.call(method, candidate, *args, timeout_s=300)
-
-        yield call
-
-
-@pytest.fixture(scope="module")
-def interpreter():
-    yield from hosted("1")
-
-
-@pytest.fixture(scope="module")
-def compiler():
-    yield from hosted("0")
 
 
 def assert_right(interpreter, path, source, every_case=False):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from autokernel.capture.entries import find_entries
+from autokernel.capture.index_checks import CheckedIndices
 from autokernel.capture.model_file import ModelFile
 from autokernel.codegen.generator import Generator
 from autokernel.core.errors import SetupError
@@ -194,3 +195,19 @@ def test_tokens_are_timed_from_the_steps(tmp_path, monkeypatch):
     clock.timing("eager", model)(torch.randint(50, (2, 5)))
     monkeypatch.undo()
     assert clock.medians()["eager"].model_dump() == pytest.approx({"first_token_ms": 300, "tokens_per_s": 12})
+
+
+@pytest.mark.parametrize(
+    ("look_up", "inside", "outside"),
+    [
+        (lambda table, at: torch.nn.functional.embedding(at, table), 3, 4),
+        (lambda table, at: table.index_select(1, at), 0, -1),
+        (lambda table, at: table[:, at], -2, -3),
+    ],
+)
+def test_an_index_is_checked_before_a_gpu_would_meet_it(look_up, inside, outside):
+    table = torch.randn(4, 2)
+    with CheckedIndices():
+        assert look_up(table, torch.tensor([inside])).numel()
+        with pytest.raises(IndexError, match="out of range for an axis of"):
+            look_up(table, torch.tensor([inside, outside]))

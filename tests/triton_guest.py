@@ -29,7 +29,7 @@ class Guest:
             built = triton_build.find_built(each.step, each.dtypes, target)
             with backend.compile_only(target):
                 tensors = (torch.empty(8, dtype=dtype) for dtype in each.dtypes)
-                launched = each.step.kernel[each.step.grid](*tensors, **each.step.options)
+                launched = each.step.kernel[(1,)](*tensors, *[3] * len(each.step.sizes), **each.step.options)
             found.append((tuple(built[1:]), built.cubin == launched.asm["cubin"]))
         return found
 
@@ -39,5 +39,8 @@ class Guest:
             for step in (*program.prepare, *program.steps):
                 if isinstance(step, Launch):
                     buffers = [program.buffers[name] for name in (*step.reads, *step.writes)]
-                    step.kernel[step.grid](*(torch.empty(8, dtype=b.dtype) for b in buffers), **step.options)
+                    tensors = (torch.empty(8, dtype=buffer.dtype) for buffer in buffers)
+                    step.kernel[[1 if isinstance(n, str) else n for n in step.grid]](
+                        *tensors, *[3] * len(step.sizes), **step.options
+                    )
         return kernels

@@ -28,13 +28,9 @@ def _generator_for(brief: Brief) -> KernelSpace:
     from autokernel.capture.model_file import ModelFile  # imports torch
     from autokernel.codegen.generator import Generator
 
-    if (
-        brief.backend != "cpp"
-        and brief.hotspot.substitution
-        and ModelFile(brief.hotspot.problem.path).dynamic_dims
-    ):
+    if brief.backend == "cuda" and ModelFile(brief.hotspot.problem.path).dynamic_dims:
         raise UnsupportedError(
-            "the generator writes GPU kernels for fixed shapes, and this problem has DYNAMIC_DIMS"
+            "the generator writes CUDA for fixed shapes, and this problem has DYNAMIC_DIMS"
         )
     return Generator(brief.hotspot.problem.path, brief.backend, brief.target)
 

@@ -37,6 +37,8 @@ def find_entries(file: ModelFile, model: torch.nn.Module) -> Entries:
         with watch():
             file.run(model, file.inputs())
     if any(_is_generation(calls.get(path, [])) for path in networks):
+        if file.placement and file.placement.for_gpu:  # a growing cache would leave nothing to replay
+            return Entries({}, [])
         steps = [path for path in calls if _has_parts(model.get_submodule(path))]
         probes = Variation(file, model, steps).for_capture(watch)
         return Entries({path: _seen_to_vary(calls[path]) for path in steps}, probes)

@@ -188,7 +188,9 @@ def _describe(key: str, graph: fx.Graph, recording: Recording, hints: Sequence[s
         written=tuple(names[node] for node in arguments if node in written),
         statements=tuple(statements),
         outputs=tuple(None if result is None else names[result] for result in results(graph)),
-        replayable=bool(gpus) and all(kinds[base(node)] == "constant" for node in astray),
+        replayable=bool(gpus)
+        and not graph.find_nodes(op="call_function", target=int)
+        and all(kinds[base(node)] == "constant" for node in astray),
         conditions=recording.symbols.conditions(graph, names),
     )
     ending = python_after(recording.dynamo_graph)

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 
 from autokernel.capture.dims import Dims, declared_dims
+from autokernel.capture.index_checks import CheckedIndices
 from autokernel.capture.model_file import ModelFile
 from autokernel.core.errors import SetupError
 
@@ -58,6 +59,8 @@ class Variation:
         steps = [path for path in entries if path]
         self._file, self._model, self._generates = file, model, bool(steps)
         self._example = file.inputs()
+        on_gpu = file.placement and file.placement.device != "cpu"
+        self._checked: Watch = CheckedIndices if on_gpu else contextlib.nullcontext
         networks = (type(model.get_submodule(path)) for path in steps)
         self._network = next((kind for kind in networks if hasattr(kind, "generate")), None)
         self.dims = _declared(file, self._example)
@@ -128,7 +131,7 @@ class Variation:
         """Without those that the model refuses, such as a text that is longer than its positions."""
         usable = []
         for probe in probes:
-            with contextlib.suppress(SetupError), watch(), probe.applied():
+            with contextlib.suppress(SetupError), watch(), probe.applied(), self._checked():
                 self._file.run(self._model, [_copy(each) for each in probe.inputs])
                 usable.append(probe)
         return usable
@@ -184,7 +187,9 @@ def _resized(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
     repeats = range(-(-size // tensor.shape[axis]))
     parts = [tensor.roll(repeat, -1) if axis < tensor.dim() - 1 else tensor for repeat in repeats]
     resized = torch.cat(parts, axis).narrow(axis, 0, size)
-    return torch.empty_permuted(resized.shape, tensor.dim_order(), dtype=tensor.dtype).copy_(resized)
+    return torch.empty_permuted(
+        resized.shape, tensor.dim_order(), dtype=tensor.dtype, device=tensor.device
+    ).copy_(resized)
 
 
 def _copy(value: Any) -> Any:

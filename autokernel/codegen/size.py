@@ -1,8 +1,11 @@
 """Sizes that are known only when a kernel runs: polynomials in named sizes, and their quotients."""
 
+import contextlib
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 from autokernel.core.errors import UnsupportedError
@@ -16,6 +19,7 @@ class Atom(NamedTuple):
     example: int
 
 
+_language = ContextVar("language", default="cpp")
 Monomial = tuple[Atom, ...]
 Polynomial = Mapping[Monomial, int]
 
@@ -23,7 +27,8 @@ Polynomial = Mapping[Monomial, int]
 class Size(int):
     """Arithmetic and equality are exact. Order is that of the example, and so fit only for guesses.
 
-    Use `surely_less` where a result depends on it. `str` gives C++, and `repr` what a Buffer takes.
+    Use `surely_less` where a result depends on it. `str` gives C++ or, `in_python`, Python.
+    `repr` gives what a Buffer takes.
     """
 
     terms: Polynomial
@@ -82,13 +87,35 @@ class Size(int):
         return True
 
     def __str__(self) -> str:
-        return _bracketed(_text(self, "cpp"))
+        return _bracketed(_text(self, _language.get()))
 
     def __format__(self, _: str) -> str:
         return str(self)
 
     def __repr__(self) -> str:
         return repr(_text(self, "python"))
+
+
+@contextlib.contextmanager
+def in_python() -> Iterator[None]:
+    before = _language.set("python")
+    try:
+        yield
+    finally:
+        _language.reset(before)
+
+
+def names_used(code: str) -> list[str]:
+    """The named sizes in printed code."""
+    return sorted(set(re.findall(r"\bn\d+\b", code)))
+
+
+def varies(*sizes: int) -> bool:
+    return any(isinstance(size, Size) for size in sizes)
+
+
+def ceil_div(count: int, unit: int) -> int:
+    return (count + unit - 1) // unit
 
 
 def named(name: str, example: int) -> int:

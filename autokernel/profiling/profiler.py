@@ -44,8 +44,7 @@ class Profiler:
     def capture(self) -> None:
         self._ceilings = [measure_ceilings(self._device, self._dtype)]
         for_gpu = self._placement.for_gpu
-        if not for_gpu:
-            self._entries = find_entries(self._file, self._model)
+        self._entries = find_entries(self._file, self._model)
         self._graphs, self._notes, self._signatures = capture_entries(
             self._file, self._model, self._entries, for_gpu
         )
@@ -55,7 +54,7 @@ class Profiler:
                 f"Shapes vary. Calls and shares count the example and one call each on {others}."
             )
         elif not self._entries.modules and (self._placement.dynamic or self._file.dynamic_dims):
-            why = "GPU kernels are written for fixed shapes" if for_gpu else "the model runs at no other size"
+            why = "the model runs at no other size" + ", or it generates on a GPU" * for_gpu
             self._notes.append(f"The patch serves only the shapes of get_inputs(): {why}.")
 
     def profile(self, folder: Path) -> Profile:

@@ -87,43 +87,41 @@ _OVERLAPPING = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, 
 
 
 class Launcher:
-    """One kernel on one device, with its grid, block and dynamic shared memory.
+    """One kernel on one device, with its block and dynamic shared memory.
 
     One that `overlaps` may start before the previous kernel has ended, and must wait for that itself.
     """
 
     def __init__(
-        self,
-        cubin: bytes,
-        name: str,
-        device: int,
-        grid: Sequence[int],
-        block: Sequence[int],
-        shared: int,
-        overlaps: bool = False,
+        self, cubin: bytes, name: str, device: int, block: Sequence[int], shared: int, overlaps: bool = False
     ) -> None:
-        self._context = _context(device)
-        self._about = (
-            f" for {name}, grid {tuple(grid)}, block {tuple(block)}, {shared} bytes of shared memory"
-        )
-        function = c_void_p()
+        self._context, self._function, self._overlaps = _context(device), c_void_p(), overlaps
+        self._about = f" for {name}, block {tuple(block)}, {shared} bytes of shared memory"
+        self._block_and_shared = *(*block, 1, 1)[:3], shared
         with self._context:
-            _call("cuModuleGetFunction", byref(function), _module(cubin, device), name.encode())
+            _call("cuModuleGetFunction", byref(self._function), _module(cubin, device), name.encode())
             # Static and dynamic memory over 48 KB needs asking. Steps may share a kernel, so never lower it.
-            if shared > _shared_bytes_allowed.get(function.value, 0):
-                _call(
-                    "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared, about=self._about
-                )
-                _shared_bytes_allowed[function.value] = shared
-        self._function, self._overlaps = function, overlaps
-        self._sizes = (c_uint * 7)(*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared)
+            if shared > _shared_bytes_allowed.get(self._function.value, 0):
+                limit = _MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _call("cuFuncSetAttribute", self._function, limit, shared, about=self._about)
+                _shared_bytes_allowed[self._function.value] = shared
 
-    def __call__(self, stream: int, arguments: Sequence[int]) -> None:
+    def __call__(self, stream: int, grid: Sequence[int], arguments: Sequence[int]) -> None:
         """Every argument has 64 bits. The driver copies them before it returns, also into a graph."""
+        if 0 in grid:
+            return
         count = len(arguments)
         table = (ctypes.c_int64 * (2 * count))()  # their addresses, then themselves
         first = ctypes.addressof(table) + 8 * count
         table[:] = [*range(first, first + 8 * count, 8), *arguments]
-        configuration = _Configuration(self._sizes, stream, _OVERLAPPING, self._overlaps)
+        sizes = *(*grid, 1, 1)[:3], *self._block_and_shared
+        configuration = byref(_Configuration(sizes, stream, _OVERLAPPING, self._overlaps))
         with self._context:
-            _call("cuLaunchKernelEx", byref(configuration), self._function, table, None, about=self._about)
+            _call(
+                "cuLaunchKernelEx",
+                configuration,
+                self._function,
+                table,
+                None,
+                about=f"{self._about}, grid {grid}",
+            )

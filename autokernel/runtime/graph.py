@@ -17,11 +17,15 @@ from .program import Program
 from .replay import Replayer
 from .sizes import evaluate
 
+Sizes = tuple[int, ...]
+
+_MOST_REPLAYED_SIZES = 32  # each holds its inputs and results
+
 
 class GraphProgram:
     """A program as a function of a Dynamo graph's `arguments`: its inputs and weights, mixed.
 
-    With `replay`, its launches are recorded in a CUDA graph for each set of weights.
+    With `replay`, its launches are recorded in a CUDA graph for each set of weights and of sizes.
     Arguments may be sizes. The program holds only for those that meet its `conditions`.
     """
 
@@ -45,7 +49,9 @@ class GraphProgram:
         self._written_inputs = [place for place, name in enumerate(program.inputs) if name in written]
         self.writes_to_arguments = bool(written)
         self._replay, self._may_use_gpu = replay, True
-        self._replayers: weakref.WeakKeyDictionary[Binding, Replayer] = weakref.WeakKeyDictionary()
+        self._replayers: weakref.WeakKeyDictionary[Binding, dict[Sizes, Replayer]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._last_sharing: tuple[list[int], bool] = [], False
 
     @property
@@ -58,7 +64,9 @@ class GraphProgram:
 
     @property
     def replay_bytes(self) -> int:
-        return sum(replayer.held_bytes for replayer in list(self._replayers.values()))
+        return sum(
+            each.held_bytes for sized in list(self._replayers.values()) for each in list(sized.values())
+        )
 
     def refusal(self, values: Sequence[Any]) -> Miss | None:
         for condition in self._conditions:
@@ -83,7 +91,7 @@ class GraphProgram:
             self._last_sharing = addresses, shares
         return shares
 
-    def __call__(self, *values: torch.Tensor) -> tuple[Any, ...]:
+    def __call__(self, *values: Any) -> tuple[Any, ...]:
         inputs, weights = (
             list(map(values.__getitem__, self._inputs)),
             list(map(values.__getitem__, self._weights)),
@@ -95,10 +103,13 @@ class GraphProgram:
             outputs = self._executable(inputs, weights)
         else:
             with torch.cuda.device(gpu):  # statements that make a tensor make it on the current GPU
-                outputs = self._run_on_gpu(gpu, inputs, weights)
+                sizes = tuple(each for each in values if type(each) is int)
+                outputs = self._run_on_gpu(gpu, inputs, weights, sizes)
         return tuple([None if place is None else outputs[place] for place in self._results])
 
-    def _run_on_gpu(self, gpu: torch.device, inputs: list[Any], weights: list[Any]) -> Sequence[Any]:
+    def _run_on_gpu(
+        self, gpu: torch.device, inputs: list[Any], weights: list[Any], sizes: Sizes
+    ) -> Sequence[Any]:
         if torch.cuda.is_current_stream_capturing():  # the caller is recording a graph of its own
             return self._executable(inputs, weights)
         if self._unbuilt:
@@ -106,11 +117,12 @@ class GraphProgram:
             self._unbuilt = []
         binding = self._executable.bind(weights, ask_gpu=True)
         launch = functools.partial(self._executable.run, binding)
-        if not self._replay:
-            return launch(inputs)
-        if binding not in self._replayers:
-            self._replayers[binding] = Replayer(gpu, self._written_inputs, binding.constants.values())
-        return self._replayers[binding](launch, inputs)
+        replayers = self._replayers.setdefault(binding, {})
+        if sizes not in replayers:
+            if not self._replay or len(replayers) >= _MOST_REPLAYED_SIZES:
+                return launch(inputs)
+            replayers[sizes] = Replayer(gpu, self._written_inputs, binding.constants.values())
+        return replayers[sizes](launch, inputs)
 
 
 def _gpu_of(values: Sequence[Any]) -> torch.device | None:

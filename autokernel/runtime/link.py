@@ -42,8 +42,12 @@ def link(program: Program) -> Linked:
         (linked.steps, [*program.inputs, *program.weights[:1]]),
     ):
         for position, step in enumerate(steps):
-            if isinstance(step, Library) and not step.reads and isinstance(step.function, GpuStep):
-                steps[position] = Library(step.function, witnesses, step.writes)
+            if (
+                isinstance(step, Library)
+                and isinstance(step.function, GpuStep)
+                and not step.function.step.reads
+            ):
+                steps[position] = Library(step.function, [*step.reads, *witnesses], step.writes)
     return linked
 
 
@@ -112,12 +116,13 @@ def _link_step(program: Program, step: Step, rename: Callable[[str], str]) -> Li
     if missing := [name for name in (*step.reads, *step.writes) if name not in program.buffers]:
         raise ValueError(f"the program's buffers give no layout for {', '.join(missing)}")
     layouts = [program.buffers[name] for name in (*step.reads, *step.writes)]
-    if not isinstance(step, Kernel) and any(sizes.names_in(sizes.sizes_of(each)) for each in layouts):
-        raise ValueError("only C++ and library steps may have buffers whose sizes vary")
-    if isinstance(step, Launch):
-        return Library(TritonStep(step, layouts), reads, writes)
     if isinstance(step, CudaLaunch):
+        if any(sizes.names_in(sizes.sizes_of(each)) for each in layouts):
+            raise ValueError("a CUDA step cannot have buffers whose sizes vary")
         return Library(CudaStep(step, layouts, program.cuda_source), reads, writes)
+    if isinstance(step, Launch):
+        launch = TritonStep(step, layouts)
+        return Library(launch, [*reads, *map(rename, launch.size_names)], writes)
     outer = functools.partial(sizes.renamed, rename=rename)
     layouts = [sizes.with_sizes(layout, outer) for layout in layouts]
     return NativeStep(_function(program, step), reads, writes, layouts, list(map(outer, step.sizes)))

@@ -35,13 +35,14 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Launch:
-    """Runs a Triton kernel: `kernel[grid](*reads, *writes, **options)`."""
+    """Runs a Triton kernel: `kernel[grid](*reads, *writes, *sizes, **options)`."""
 
     kernel: Any
-    grid: Sequence[int]
+    grid: Sequence[Size]
     reads: Sequence[str]
     writes: Sequence[str]
     options: Mapping[str, Any] = field(default_factory=dict)
+    sizes: Sequence[Size] = ()
 
 
 @dataclass(frozen=True)

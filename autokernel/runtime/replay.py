@@ -23,7 +23,7 @@ class _Recording(NamedTuple):
 
 
 class Replayer:
-    """For one set of weights. A graph reads fixed addresses, so an input is first copied to its own.
+    """For one set of weights and sizes. A graph reads fixed addresses, so an input is copied to its own.
 
     A large input, or one that is written to, such as a key-value cache, is used where it lies until it moves.
     """
@@ -58,7 +58,8 @@ class Replayer:
         self, launch: Launcher, inputs: Sequence[torch.Tensor], moved: Collection[int]
     ) -> Sequence[torch.Tensor]:
         """This call runs plainly, which also builds the kernels and warms the libraries for the recording."""
-        for place, value in enumerate(inputs):
+        tensors = {place: value for place, value in enumerate(inputs) if not isinstance(value, int)}
+        for place, value in tensors.items():
             is_small = value.nbytes < _SMALL_BYTES and place not in self._written
             if place not in self._copies and (is_small or place in moved):
                 with torch.inference_mode(False):  # or only calls in inference mode could write to it
@@ -67,7 +68,8 @@ class Replayer:
         self._copy_in(inputs)
         results = launch(fixed)
         self._copy_out(inputs)
-        if not self._constants.union(map(_storage, fixed)).isdisjoint(map(_storage, results)):
+        given = (_storage(fixed[place]) for place in tensors)
+        if not self._constants.union(given).isdisjoint(map(_storage, results)):
             results = self._as_views_of_inputs(results, inputs)
             self._give_up()  # a copy of such a result would not be a view
             return results
@@ -77,7 +79,7 @@ class Replayer:
             warnings.warn(f"a program runs without its CUDA graph: {error}", MissWarning, stacklevel=2)
             self._give_up()
         else:
-            addresses = {place: v.data_ptr() for place, v in enumerate(inputs) if place not in self._copies}
+            addresses = {place: v.data_ptr() for place, v in tensors.items() if place not in self._copies}
             self._recording = _Recording(replay, addresses, _Results(filled), tf32_allowed())
             self._graph_bytes += taken
         return results

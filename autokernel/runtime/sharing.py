@@ -19,7 +19,7 @@ def shared(prepared: dict[str, Any], weights: Iterable[torch.Tensor]) -> dict[st
     own = {
         name: value
         for name, value in prepared.items()
-        if isinstance(value, torch.Tensor) and value.is_cpu and _storage(value) not in changeable
+        if isinstance(value, torch.Tensor) and _storage(value) not in changeable
     }
     twins = {}
     for name, tensor in own.items():
@@ -47,4 +47,4 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def _key(tensor: torch.Tensor) -> object:
     samples = _bytes(tensor)[:: tensor.nbytes // _SAMPLES | 1]
-    return tensor.shape, tensor.stride(), tensor.dtype, bytes(samples.tolist())
+    return tensor.device, tensor.shape, tensor.stride(), tensor.dtype, bytes(samples.tolist())

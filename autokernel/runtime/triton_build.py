@@ -64,14 +64,17 @@ def build_triton_ahead(step: Launch, dtypes: Sequence[torch.dtype], architecture
 def _compile(step: Launch, dtypes: Sequence[torch.dtype], architecture: str) -> Any:
     """As a launch would specialise it: for pointers that are aligned to 16 bytes."""
     triton = importlib.import_module("triton")
-    pointers, others = step.kernel.params[: len(dtypes)], step.kernel.params[len(dtypes) :]
-    if not all(parameter.is_constexpr for parameter in others):
-        raise BuildError("it has an argument that is neither a tensor nor a tl.constexpr")
+    parameters, end = step.kernel.params, len(dtypes) + len(step.sizes)
+    pointers, sizes, others = parameters[: len(dtypes)], parameters[len(dtypes) : end], parameters[end:]
+    is_plain_size = [each.annotation_type == "i64" and each.do_not_specialize for each in sizes]
+    if not all([*is_plain_size, *(each.is_constexpr for each in others)]):
+        raise BuildError("it has an argument that is no tensor, tl.constexpr or unspecialised tl.int64 size")
     constants = {each.name: step.options.get(each.name, each.default) for each in others}
     types = {
         each.name: triton.runtime.jit.mangle_type(torch.empty(0, dtype=dtype))
         for each, dtype in zip(pointers, dtypes, strict=True)
     }
+    types |= {each.name: "i64" for each in sizes}
     aligned = {(position,): [["tt.divisibility", 16]] for position in range(len(dtypes))}
     source = triton.compiler.ASTSource(
         step.kernel, types | dict.fromkeys(constants, "constexpr"), constants, aligned

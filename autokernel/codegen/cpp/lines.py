@@ -8,7 +8,6 @@ from autokernel.codegen.convolution import suits_lines
 from autokernel.codegen.cpp.schedule import (
     SHARINGS,
     Plan,
-    ceil_div,
     round_up,
     scratch_floats,
     tile_name,
@@ -19,6 +18,7 @@ from autokernel.codegen.cpp.step import Step, flat, plan_struct
 from autokernel.codegen.expr import Expr, const, var, walk
 from autokernel.codegen.kernels import Contraction, Phases, reads, varies_in_size
 from autokernel.codegen.rewrite import MAX_LANES, substitution
+from autokernel.codegen.size import ceil_div
 from autokernel.core.knob import Choices, Knob, knob
 
 _SHORT_RUN = 32  # under this, a matrix product spends its time on storing sums between runs

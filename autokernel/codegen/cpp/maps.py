@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from autokernel.codegen.candidate import Printed
 from autokernel.codegen.cpp.reductions import GroupedMap
-from autokernel.codegen.cpp.schedule import ceil_div
 from autokernel.codegen.cpp.step import Step
 from autokernel.codegen.cpp.values import CppEmitter, Loop, block
 from autokernel.codegen.expr import Expr, reductions
 from autokernel.codegen.kernels import Map, reads
 from autokernel.codegen.rows import as_rows, has_row_reductions, with_loops
+from autokernel.codegen.size import ceil_div
 from autokernel.core.knob import Choices, Knob, knob
 
 _ROW_PIECE = 2048  # a long row is shared among threads in pieces of this many elements

@@ -6,7 +6,7 @@ import torch
 
 from autokernel.codegen.kernels import Contraction
 from autokernel.codegen.rewrite import MAX_LANES
-from autokernel.codegen.size import Size
+from autokernel.codegen.size import Size, ceil_div
 from autokernel.core.knob import Choices, Knob, knob
 
 SHARINGS = ("even", "dynamic", "serial")
@@ -22,10 +22,6 @@ def vector_unit() -> tuple[int, int]:
     """Lanes and registers."""
     capability = torch.backends.cpu.get_cpu_capability()
     return {"AVX512": (16, 32), "AVX2": (8, 16)}.get(capability, (4, 32))
-
-
-def ceil_div(count: int, unit: int) -> int:
-    return (count + unit - 1) // unit
 
 
 def round_up(count: int, unit: int) -> int:

@@ -1,6 +1,5 @@
 """One kernel step: its C++ function, the types and buffers that it needs, and its line in the program."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
@@ -10,7 +9,7 @@ from autokernel.codegen.cpp.values import CppEmitter, block
 from autokernel.codegen.emitter import pointer_names
 from autokernel.codegen.expr import Expr
 from autokernel.codegen.kernels import Kernel, Tensor
-from autokernel.codegen.size import Size
+from autokernel.codegen.size import Size, names_used
 
 _ELEMENT_TYPES = {torch.float32: "float", torch.int64: "int64_t", torch.int32: "int32_t", torch.bool: "bool"}
 
@@ -46,7 +45,7 @@ class Step:
 
     def ending_in(self, call: str, kernel: Kernel) -> Printed:
         lines = [*self.emitter.scopes[0].lines, call]
-        sizes = sorted(set(re.findall(r"\bn\d+\b", "\n".join(lines))))
+        sizes = names_used("\n".join(lines))
         lines[:0] = [f"const Index {size} = step.sizes[{slot}];" for slot, size in enumerate(sizes)]
         sources, targets = ([tensor.name for tensor in side] for side in (self._sources, self._targets))
         given = f", sizes={sizes}" if sizes else ""

@@ -20,6 +20,7 @@ from autokernel.codegen.kernels import (
     reads,
 )
 from autokernel.codegen.rewrite import Lanes, substitution
+from autokernel.codegen.size import varies
 
 _MIN_RUN = 4  # adjacent elements, under which a copy is worth its pass
 _MAX_FOLDED_ROWS = 128
@@ -116,7 +117,7 @@ def _joined(first: Product, second: Product) -> Product | None:
 
 def fold_groups(kernel: Product | Attention) -> Product | Attention:
     """Batches with few rows and one right side become one: grouped queries then read their keys once."""
-    if isinstance(kernel, Attention) and kernel.causal:
+    if (isinstance(kernel, Attention) and kernel.causal) or varies(kernel.row.attr):
         return kernel
     batches, rows = kernel.batch.attr, kernel.row.attr
     for group in range(min(batches, _MAX_FOLDED_ROWS // rows), 1, -1):

@@ -16,8 +16,8 @@ class Function:
     is_library: bool = False  # then the text is Python, and needs the template view.j2
 
 
-def operands(kernel: Kernel) -> str:
-    return f"reads={[tensor.name for tensor in reads(kernel)]}, writes={[kernel.target.name]}"
+def operands(kernel: Kernel, *sizes: str) -> str:
+    return f"reads={[*(tensor.name for tensor in reads(kernel)), *sizes]}, writes={[kernel.target.name]}"
 
 
 def has_tensor_cores(dtype: torch.dtype) -> bool:

@@ -9,6 +9,7 @@ from autokernel.codegen.expr import Expr, walk
 from autokernel.codegen.gpu.contractions import finish
 from autokernel.codegen.gpu.function import Function, operands
 from autokernel.codegen.kernels import Map, Product, Tensor, reads
+from autokernel.codegen.size import names_used
 
 
 def can_call(kernel: Product) -> bool:
@@ -66,10 +67,16 @@ def _call(name: str, kernel: Product) -> Function:
     product = f"torch.{function}({', '.join(views)})"
     lines = [
         *(f"{label} = {view}" for label, view in views.items()),
-        f"return {product}.contiguous().as_strided({kernel.target.shape}, {kernel.target.strides})",
+        f"return {product}.contiguous().as_strided({_tuples(kernel.target.shape, kernel.target.strides)})",
     ]
-    text = "\n".join([f"def {name}({', '.join(pointers.values())}):", *indented(lines, "    ")])
-    return Function(text, PrintedStep(kernel, f"Library({name}, {operands(kernel)})"), is_library=True)
+    sizes = names_used("\n".join(lines))
+    text = "\n".join([f"def {name}({', '.join([*pointers.values(), *sizes])}):", *indented(lines, "    ")])
+    step = PrintedStep(kernel, f"Library({name}, {operands(kernel, *sizes)})")
+    return Function(text, step, is_library=True)
+
+
+def _tuples(*rows: tuple[int, ...]) -> str:
+    return ", ".join(f"({', '.join(map(str, row))}{',' * (len(row) == 1)})" for row in rows)
 
 
 def _axes(kernel: Product, operand: Expr) -> list[Expr]:
@@ -85,4 +92,4 @@ def _view(load: Expr, pointer: str, *axes: Expr) -> str | None:
     # A stride of 0 on an axis of size 1 would make PyTorch copy the operand for the library.
     reach = max(size * stride for size, stride in zip(shape, strides, strict=True)) or 1
     strides = tuple(reach if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
-    return f"view({pointer}, {tensor.strides}, {shape}, {strides}, {offset})"
+    return f"view({pointer}, {_tuples(tensor.strides, shape, strides)}, {offset})"

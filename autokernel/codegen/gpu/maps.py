@@ -10,6 +10,7 @@ from autokernel.codegen.expr import Expr, branch, const, make, reductions, var, 
 from autokernel.codegen.kernels import Map, Tensor, loads
 from autokernel.codegen.rewrite import Rewriter, substitution
 from autokernel.codegen.rows import as_rows, merge_axes
+from autokernel.codegen.size import ceil_div
 
 IDENTITIES = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 _BUSY_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
@@ -115,7 +116,7 @@ def _with_stored(kernel: Map, value: Expr, axes: Sequence[Expr], names: Iterator
 
 
 def _piece_length(reduction: Expr) -> int | None:
-    extent, results = reduction.args[0].attr, math.prod(variable.attr for variable in reduction.free)
+    extent, results = int(reduction.args[0].attr), int(math.prod(each.attr for each in reduction.free))
     together = 1 if runs_along_memory(reduction) else min(results, _COLUMNS_TOGETHER)
     programs = results // together
     if programs >= _BUSY_PROGRAMS or extent * together <= _MAX_LONE_WORK:
@@ -126,7 +127,7 @@ def _piece_length(reduction: Expr) -> int | None:
 def _in_pieces(kernel: Map, reduction: Expr, length: int, names: Iterator[str]) -> list[Map]:
     """Pieces are reduced in parallel and then in order, so the result is the same in every run."""
     variable, term = reduction.args
-    piece, offset = var(-(-variable.attr // length)), var(length)
+    piece, offset = var(ceil_div(variable.attr, length)), var(length)
     position = index.dot([piece, offset], [length, 1])
     identity = const(IDENTITIES[reduction.attr], "float")
     term = branch(index.below(position, variable.attr), substitution({variable: position})(term), identity)

@@ -8,6 +8,7 @@ from autokernel.codegen import index
 from autokernel.codegen.expr import Expr, branch, const, make, var
 from autokernel.codegen.kernels import Kernel, Map, Product, Tensor
 from autokernel.codegen.rewrite import Rewriter, substitution
+from autokernel.codegen.size import varies
 
 
 def widen_products(kernels: list[Kernel], outputs: Sequence[Tensor]) -> list[Kernel]:
@@ -36,6 +37,7 @@ def _is_layer(kernel: Product) -> bool:
     return (
         kernel.batch.attr == len(kernel.rights) == 1
         and kernel.rights[0].attr.role == "weight"
+        and not varies(kernel.column.attr, kernel.depth.attr)
         and kernel.address is index.dot([kernel.row, kernel.column], [kernel.column.attr, 1])
         and bool(kernel.body is kernel.results[0] or _bias(kernel))
     )

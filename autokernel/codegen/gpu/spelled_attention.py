@@ -6,6 +6,7 @@ from autokernel.codegen.expr import Expr, make, reductions
 from autokernel.codegen.fusion import inliner
 from autokernel.codegen.kernels import Attention, Kernel, Map, Product, Tensor, loads, reads
 from autokernel.codegen.rewrite import substitution
+from autokernel.codegen.size import varies
 
 _MAX_HEAD = 128  # the tiles of larger ones do not fit every GPU in every type
 
@@ -36,6 +37,7 @@ def _attention(first: Product, softmax: Map, second: Product) -> Attention | Non
         or [axis.attr for axis in old] != [axis.attr for axis in new]
         or first.left.attr.dtype != second.left.attr.dtype
         or max(first.depth.attr, second.column.attr) > _MAX_HEAD
+        or varies(first.depth.attr, second.column.attr)
         or not (score := _softmax_of(inliner(softmax)(second.left), second.depth))
     ):
         return None

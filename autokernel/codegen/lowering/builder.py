@@ -9,7 +9,7 @@ import torch
 from autokernel.codegen import index
 from autokernel.codegen.expr import Expr, Kind, branch, cast, const, make, var
 from autokernel.codegen.kernels import KINDS, Kernel, Map, Tensor
-from autokernel.codegen.size import Size
+from autokernel.codegen.size import varies
 from autokernel.core.errors import UnsupportedError
 
 Point = Sequence[Expr]
@@ -114,7 +114,7 @@ def require(condition: object, what: str) -> None:
 
 
 def require_fixed(sizes: Sequence[int], what: str) -> None:
-    require(not any(isinstance(size, Size) for size in sizes), f"{what} of sizes that vary")
+    require(not varies(*sizes), f"{what} of sizes that vary")
 
 
 def element(argument: Any, point: Point, kind: Kind) -> Expr:

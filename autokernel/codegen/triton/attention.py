@@ -9,7 +9,9 @@ from autokernel.codegen.gpu.function import Function, has_tensor_cores
 from autokernel.codegen.gpu.masks import mask_of, scale_of, with_visible_keys
 from autokernel.codegen.gpu.splits import Partials, even_splits, power_of_two
 from autokernel.codegen.kernels import Attention, Map, loads
+from autokernel.codegen.lowering.builder import require_fixed
 from autokernel.codegen.rewrite import substitution
+from autokernel.codegen.size import ceil_div, surely_less
 from autokernel.codegen.triton.function import (
     MIN_DOT,
     KernelWriter,
@@ -71,6 +73,7 @@ def print_attention(name: str, kernel: Attention, choices: Choices, target: Targ
 
 
 def _plan(kernel: Attention, choices: Choices, target: Target) -> _Plan:
+    require_fixed([kernel.depth.attr, kernel.column.attr], "attention heads")
     rows, keys, stages = (int(choices[name]) for name in ("block_rows", "block_keys", "stages"))
     depth, columns = padded(kernel.depth.attr), padded(kernel.column.attr)
     element_bytes = kernel.queries.attr.dtype.itemsize
@@ -93,14 +96,14 @@ def _plan(kernel: Attention, choices: Choices, target: Target) -> _Plan:
     sums = rows * (columns + keys) * (1 if has_tensor_cores(kernel.queries.attr.dtype) else 4)
     needed_warps = min(8, max(4, power_of_two(sums / _WARP_SUMS)))
     warps = needed_warps if choices["warps"] == "auto" else max(needed_warps, int(choices["warps"]))
-    short_by = _PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors // _programs(kernel, rows)
-    automatic = min(short_by, kernel.key.attr // _MIN_SPLIT_KEYS, _MAX_SPLITS)
+    short_by = _PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors // int(_programs(kernel, rows))
+    automatic = min(short_by, int(kernel.key.attr) // _MIN_SPLIT_KEYS, _MAX_SPLITS)
     wanted = 1 if kernel.causal else automatic if choices["splits"] == "auto" else int(choices["splits"])
     return _Plan(rows, keys, stages, warps, even_splits(math.ceil(kernel.key.attr / keys), wanted))
 
 
 def _programs(kernel: Attention, rows: int) -> int:
-    return kernel.batch.attr * math.ceil(kernel.row.attr / rows)
+    return kernel.batch.attr * ceil_div(kernel.row.attr, rows)
 
 
 class _AttentionWriter(KernelWriter):
@@ -115,10 +118,10 @@ class _AttentionWriter(KernelWriter):
     def write(self) -> None:
         kernel, plan, partials = self._attention, self._plan, self._partials
         row, column, depth = kernel.row, kernel.column, kernel.depth
-        blocks = math.ceil(row.attr / plan.rows)
+        blocks = ceil_div(row.attr, plan.rows)
         place = digits("tl.program_id(0)", batch=kernel.batch.attr, split=plan.splits, row=blocks)
         # Under a causal mask the last rows take longest, so they start first.
-        is_reversed = (kernel.causal or kernel.visible) and blocks > 1
+        is_reversed = (kernel.causal or kernel.visible) and blocks != 1
         block = f"({blocks - 1} - {place['row']})" if is_reversed else place["row"]
         self.declare_tile(kernel.batch, "batch", place["batch"], 1, DOWN)
         self.declare_tile(partials.split, "split", place["split"], 1, DOWN)
@@ -147,10 +150,10 @@ class _AttentionWriter(KernelWriter):
     def _write_passes(self) -> None:
         """Only the blocks of keys on the diagonal or at the end pay for a mask. Later ones are skipped."""
         plan, keys = self._plan, self._attention.key.attr
-        whole, steps = keys // plan.keys, math.ceil(keys / plan.keys)
+        whole, steps = keys // plan.keys, ceil_div(keys, plan.keys)
         if self._attention.causal:
             self.emit(f"diagonal = min(first_row // {plan.keys}, {whole})")
-            if self._attention.row.attr > plan.rows and whole:
+            if not surely_less(self._attention.row.attr, plan.rows + 1) and whole:
                 self._write_pass("range(diagonal)", is_edge=False)
             end = f"min((first_row + {plan.rows + plan.keys - 1}) // {plan.keys}, {steps})"
             self._write_pass(f"range(diagonal, {end})", is_edge=True)
@@ -160,12 +163,12 @@ class _AttentionWriter(KernelWriter):
             if plan.splits > 1:
                 self.emit(f"share = (end + {plan.splits - 1}) // {plan.splits}")
             own = "split * share, min((split + 1) * share, end)" if plan.splits > 1 else "end"
-            self._write_pass(f"range({own})", is_edge=whole < steps)
+            self._write_pass(f"range({own})", is_edge=whole != steps)
         elif plan.splits > 1 or not whole:
-            self._write_pass(self.steps(steps, plan.splits), is_edge=whole < steps)
+            self._write_pass(self.steps(steps, plan.splits), is_edge=whole != steps)
         else:
             self._write_pass(f"range({whole})", is_edge=False)
-            if whole < steps:
+            if whole != steps:
                 self._write_pass(f"range({whole}, {steps})", is_edge=True)
 
     def _write_pass(self, steps: str, is_edge: bool) -> None:

@@ -13,9 +13,11 @@ from autokernel.codegen.expr import const
 from autokernel.codegen.gpu.function import Function, has_tensor_cores, operands
 from autokernel.codegen.gpu.splits import Partials, power_of_two
 from autokernel.codegen.kernels import Kernel, reads
+from autokernel.codegen.size import ceil_div, names_used, varies
 from autokernel.codegen.triton.values import INDENT, TileEmitter
 
 MIN_DOT = 16  # the least extent of each axis of tl.dot
+_LEAST_VARYING = 64  # a size that varies may be far greater than in the example
 _BARRIER_BYTES = 1024
 
 
@@ -32,16 +34,21 @@ class KernelWriter(TileEmitter):
         """The range of those among `count` steps that belong to the variable `split`."""
         if splits == 1:
             return f"range({count})"
-        share = math.ceil(count / splits)
+        share = ceil_div(count, splits)
         end = f"(split + 1) * {share}"
-        return f"range(split * {share}, {f'min({end}, {count})' if share * splits > count else end})"
+        return f"range(split * {share}, {f'min({end}, {count})' if share * splits != count else end})"
 
     def function(self, programs: int, **options: object) -> Function:
-        head = f"@triton.jit\ndef {self._name}({', '.join(self.pointers.values())}):"
-        text = "\n".join([head, *indented(self.scopes[0].lines, INDENT)])
+        body = "\n".join(indented(self.scopes[0].lines, INDENT))
+        sizes = names_used(body)
+        # Or Triton would compile it again for a size of 1, and for multiples of 16.
+        decorator = f"@triton.jit(do_not_specialize={sizes})" if sizes else "@triton.jit"
+        parameters = [*self.pointers.values(), *(f"{size}: tl.int64" for size in sizes)]
+        text = f"{decorator}\ndef {self._name}({', '.join(parameters)}):\n{body}"
         if "tl.device_assert" in text:
             options |= {"debug": True, "sanitize_overflow": False}
-        launch = f"Launch({self._name}, ({programs},), {operands(self._kernel)}, options={options})"
+        given = f", sizes={sizes}" if sizes else ""
+        launch = f"Launch({self._name}, ({programs!r},), {operands(self._kernel)}{given}, options={options})"
         return Function(text, PrintedStep(self._kernel, launch))
 
 
@@ -62,14 +69,14 @@ def digits(number: str, **counts: int) -> Mapping[str, str]:
         bases = list(counts.values())
         unit, higher = math.prod(bases[position + 1 :]), math.prod(bases[:position])
         texts[name] = (
-            "0" if count == 1 else number + f" // {unit}" * (unit > 1) + f" % {count}" * (higher > 1)
+            "0" if count == 1 else number + f" // {unit}" * (unit != 1) + f" % {count}" * (higher != 1)
         )
     return texts
 
 
 def padded(extent: int) -> int:
     """The side of a tile of tl.dot that holds `extent`."""
-    return max(MIN_DOT, power_of_two(extent))
+    return max(_LEAST_VARYING if varies(extent) else MIN_DOT, power_of_two(extent))
 
 
 def shared_room(target: Target) -> int:

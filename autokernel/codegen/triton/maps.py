@@ -1,6 +1,5 @@
 """A Map as one kernel on tiles of [rows, columns]. Rows that fit in registers are read once."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,6 +8,7 @@ from autokernel.codegen.expr import Expr, reductions
 from autokernel.codegen.gpu.function import Function
 from autokernel.codegen.gpu.maps import IDENTITIES, sum_of_exponentials
 from autokernel.codegen.kernels import Map
+from autokernel.codegen.size import ceil_div, varies
 from autokernel.codegen.triton.function import KernelWriter, digits
 from autokernel.codegen.triton.tiling import MAX_UNROLLED, Tiling, choose
 from autokernel.codegen.triton.values import ACROSS, DOWN, literal, scaled
@@ -41,8 +41,8 @@ class _MapWriter(KernelWriter):
         """Gives the number of programs."""
         kernel, tiling = self._map, self._tiling
         row, column = kernel.axes
-        pieces = math.ceil(column.attr / tiling.widths[column]) if tiling.is_spread else 1
-        blocks = math.ceil(row.attr / tiling.rows)
+        pieces = ceil_div(column.attr, tiling.widths[column]) if tiling.is_spread else 1
+        blocks = ceil_div(row.attr, tiling.rows)
         place = digits("tl.program_id(0)", row=blocks, column=pieces)
         self.declare_tile(row, "row", scaled(place["row"], tiling.rows, row.attr), tiling.rows, DOWN)
         for variable in tiling.widths:
@@ -50,7 +50,7 @@ class _MapWriter(KernelWriter):
                 self._declare(variable, "0")
         found = reductions(kernel.body)
         self._reduce_all([each for each in found if column not in each.free])
-        with self._over(column, place["column"] if pieces > 1 else None):
+        with self._over(column, place["column"] if pieces != 1 else None):
             self._reduce_all([each for each in found if column in each.free])
             self.store(kernel.target, kernel.address, self.data(kernel.body), kernel.axes)
         return blocks * pieces
@@ -69,13 +69,13 @@ class _MapWriter(KernelWriter):
             yield
             return
         width, counter = self._tiling.widths[variable], f"{self._names[variable]}_step"
-        steps = math.ceil(variable.attr / width)
+        steps = ceil_div(variable.attr, width)
         if width > 1:
             counts = f"range({steps})"
         else:
             counts = (
                 f"tl.static_range({steps})"
-                if steps <= MAX_UNROLLED
+                if steps <= MAX_UNROLLED and not varies(steps)
                 else f"tl.range({steps}, loop_unroll_factor=4)"
             )
         with self.loop(f"{counter} in {counts}"):
@@ -91,7 +91,7 @@ class _MapWriter(KernelWriter):
             variable = ready[0].args[0]
             group = [each for each in ready if each.args[0] is variable]
             total = sum_of_exponentials(group[0])
-            if total in pending and 1 < self._tiling.widths[variable] < variable.attr:
+            if total in pending and self._tiling.widths[variable] > 1 and self._tiling.loops_over(variable):
                 self._online_softmax(group[0], total)
             else:
                 self._reduce(variable, group, pending)

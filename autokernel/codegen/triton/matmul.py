@@ -12,6 +12,7 @@ from autokernel.codegen.gpu.function import Function, has_tensor_cores
 from autokernel.codegen.gpu.splits import Partials, even_splits
 from autokernel.codegen.kernels import Map, Product, loads
 from autokernel.codegen.rewrite import substitution
+from autokernel.codegen.size import ceil_div, varies
 from autokernel.codegen.triton.function import (
     MIN_DOT,
     KernelWriter,
@@ -61,6 +62,7 @@ def knobs(kernel: Product, target: Target, is_alone: bool) -> list[Knob]:
     shares = tiles[0][0] * tiles[0][1] * len(kernel.rights) == _SHARING_TILE
     stages = (3, 4, 5, 2) if shares else (4, 3, 5, 2)  # with three, two programs fit a multiprocessor
     has_waves = _programs(kernel, *tiles[-1]) > target.multiprocessors
+    is_fixed = not varies(kernel.batch.attr, kernel.row.attr, kernel.column.attr)
     return [
         knob("method", "compute", methods),
         knob("tile", "compute", [f"{rows}x{columns}" for rows, columns in tiles]),
@@ -69,7 +71,7 @@ def knobs(kernel: Product, target: Target, is_alone: bool) -> list[Knob]:
         knob("warps", "threading", ("auto", 8, 4)),
         knob("splits", "threading", ["auto", *splits * (len(splits) > 1)]),
         knob("swizzle", "memory", [8, *[1, 16, 4] * has_waves]),
-        knob("persistent", "threading", ["no", *["yes"] * has_waves]),
+        knob("persistent", "threading", ["no", *["yes"] * (has_waves and is_fixed)]),
     ]
 
 
@@ -82,7 +84,7 @@ def print_product(name: str, kernel: Product, choices: Choices, target: Target) 
     partials = Partials(kernel, plan.splits)
     writer = KernelWriter(name, kernel, partials if plan.splits > 1 else None)
     tiles = _programs(kernel, plan.rows, plan.columns) * plan.splits
-    programs = min(tiles, target.multiprocessors) if plan.is_persistent else tiles
+    programs = min(tiles, target.multiprocessors) if plan.is_persistent and not varies(tiles) else tiles
     every_tile = f"tile in tl.range(tl.program_id(0), {tiles}, {programs}, flatten=True)"
     with writer.loop(every_tile) if programs < tiles else nullcontext():
         if programs == tiles:
@@ -94,7 +96,7 @@ def print_product(name: str, kernel: Product, choices: Choices, target: Target) 
 
 def _write_tile(writer: KernelWriter, kernel: Product, plan: _Plan, partials: Partials) -> None:
     row, column, depth = kernel.row, kernel.column, kernel.depth
-    down, across = math.ceil(row.attr / plan.rows), math.ceil(column.attr / plan.columns)
+    down, across = ceil_div(row.attr, plan.rows), ceil_div(column.attr, plan.columns)
     # The greatest group that divides the rows, so that no group is ragged.
     group = down if down <= 2 * plan.group else max(n for n in range(1, plan.group + 1) if down % n == 0)
     group = 1 if plan.group == 1 or across == 1 else group
@@ -111,7 +113,7 @@ def _write_tile(writer: KernelWriter, kernel: Product, plan: _Plan, partials: Pa
     )
     totals = [f"total{number or ''}" for number in range(len(kernel.results))]
     writer.emit(*(f"{total} = tl.zeros([{plan.rows}, {plan.columns}], tl.float32)" for total in totals))
-    with writer.loop(f"step in {writer.steps(math.ceil(depth.attr / plan.depth), plan.splits)}"):
+    with writer.loop(f"step in {writer.steps(ceil_div(depth.attr, plan.depth), plan.splits)}"):
         downward, start = var(depth.attr), scaled("step", plan.depth, depth.attr)
         writer.declare_tile(depth, "k", start, plan.depth, ACROSS)
         writer.declare_tile(downward, "k_down", start, plan.depth, DOWN)
@@ -188,10 +190,10 @@ def _ranked_tiles(kernel: Product, target: Target) -> list[tuple[int, int]]:
 
 
 def _programs(kernel: Product, rows: int, columns: int) -> int:
-    return kernel.batch.attr * math.ceil(kernel.row.attr / rows) * math.ceil(kernel.column.attr / columns)
+    return kernel.batch.attr * ceil_div(kernel.row.attr, rows) * ceil_div(kernel.column.attr, columns)
 
 
 def _automatic_splits(kernel: Product, rows: int, columns: int, target: Target) -> int:
     """Enough to give every multiprocessor a program."""
-    short_by = target.multiprocessors // _programs(kernel, rows, columns)
-    return max(1, min(short_by, kernel.depth.attr // _MIN_SPLIT_DEPTH, _MAX_SPLITS))
+    short_by = target.multiprocessors // int(_programs(kernel, rows, columns))
+    return max(1, min(short_by, int(kernel.depth.attr) // _MIN_SPLIT_DEPTH, _MAX_SPLITS))

@@ -6,6 +6,7 @@ from autokernel.backends.targets import Target
 from autokernel.codegen.candidate import Printed
 from autokernel.codegen.gpu.printing import Language
 from autokernel.codegen.kernels import Kernel
+from autokernel.codegen.size import in_python
 from autokernel.codegen.triton import attention, maps, matmul, tiling
 from autokernel.codegen.triton.function import overlapping
 from autokernel.core.knob import Choices, Knob, knob
@@ -28,7 +29,8 @@ def knobs(kernels: Sequence[Kernel], target: Target) -> list[Knob]:
 
 
 def print_kernels(kernels: Sequence[Kernel], choices: Choices, target: Target) -> Printed:
-    functions = _TRITON.functions(kernels, choices, target)
+    with in_python():
+        functions = _TRITON.functions(kernels, choices, target)
     if choices["launches"] == "overlapping":
         functions = list(map(overlapping, functions))
     return Printed("\n\n\n".join(each.text for each in functions), [each.step for each in functions], {})

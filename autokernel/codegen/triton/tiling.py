@@ -8,6 +8,7 @@ from autokernel.codegen.expr import Expr, reductions
 from autokernel.codegen.gpu.maps import step
 from autokernel.codegen.gpu.splits import power_of_two
 from autokernel.codegen.kernels import Map, loads
+from autokernel.codegen.size import varies
 from autokernel.core.knob import Choices, Knob, knob
 
 MAX_UNROLLED = 16
@@ -42,7 +43,7 @@ class Tiling:
     warps: int
 
     def loops_over(self, variable: Expr) -> bool:
-        return self.widths[variable] < variable.attr
+        return varies(variable.attr) or self.widths[variable] < variable.attr
 
 
 def choose(kernel: Map, choices: Choices, target: Target) -> Tiling:
@@ -96,6 +97,6 @@ def _column_width(kernel: Map, block: int) -> int:
     addresses = [load.args[0] for load in loads(kernel.body) if load.free >= {row, column}]
     if any(step(address, row) == 1 != step(address, column) for address in addresses):  # a transposition
         return max(_SQUARE_SIDE, block // power_of_two(row.attr))
-    dividing = column.attr & -column.attr
+    dividing = int(column.attr) & -int(column.attr)
     needs_no_mask = dividing >= _MIN_RUN and dividing * row.attr >= block
     return min(block, dividing) if needs_no_mask else block

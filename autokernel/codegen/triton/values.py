@@ -10,6 +10,7 @@ from autokernel.codegen import index
 from autokernel.codegen.emitter import INFIX, Emitter, indented
 from autokernel.codegen.expr import Expr
 from autokernel.codegen.kernels import Tensor
+from autokernel.codegen.size import varies
 
 INDENT = "    "
 DOWN, ACROSS = "[:, None]", "[None, :]"
@@ -39,7 +40,7 @@ def scaled(text: str, factor: int, reach: int) -> str:
     """A 32-bit `text` times `factor`, in 64 bits if the product may come to `reach`."""
     if text == "0":
         return text
-    text = f"tl.cast({text}, tl.int64)" if reach > _MAX_INT32 else text
+    text = f"tl.cast({text}, tl.int64)" if varies(reach) or reach > _MAX_INT32 else text
     return text if factor == 1 else f"{text} * {factor}"
 
 
@@ -131,7 +132,8 @@ class TileEmitter(Emitter[tuple[str, ...]]):
         if expr.op != "affine":
             return super()._format_index(expr)
         terms, constant = index.terms_of(expr)
-        reach = abs(constant) + sum(abs(c) * max(map(abs, index.bounds(atom))) for atom, c in terms)
+        ends = [end * c for atom, c in terms for end in index.bounds(atom)]
+        reach = _MAX_INT32 + 1 if varies(*ends) else abs(constant) + sum(map(abs, ends))
         parts = [scaled(self.value(atom), c, reach) for atom, c in terms]
         return " + ".join([*parts, str(constant)] if constant else parts).replace("+ -", "- ")
 

@@ -4,11 +4,12 @@ from autokernel.codegen import index
 from autokernel.codegen.candidate import Printed
 from autokernel.codegen.convolution import Convolution
 from autokernel.codegen.cpp.convolutions.geometry import axis_types, declarations
-from autokernel.codegen.cpp.schedule import ceil_div, round_up, vector_unit
+from autokernel.codegen.cpp.schedule import round_up, vector_unit
 from autokernel.codegen.cpp.step import Step, flat
 from autokernel.codegen.expr import Expr, make, var, walk
 from autokernel.codegen.kernels import Pack, loads, reads
 from autokernel.codegen.rewrite import MAX_LANES, Lanes, substitution
+from autokernel.codegen.size import ceil_div
 
 PLANAR = "planar"
 _MAX_DEPTH = 1200  # of a sum in one chain

@@ -6,16 +6,10 @@ from dataclasses import dataclass, replace
 from autokernel.codegen.convolution import Convolution
 from autokernel.codegen.cpp.convolutions.planar import PLANAR, can_be_planar, lanes_used
 from autokernel.codegen.cpp.convolutions.transforms import MOST_POINTS, Transform, phase_points, transform
-from autokernel.codegen.cpp.schedule import (
-    SHARINGS,
-    ceil_div,
-    contraction_knobs,
-    round_up,
-    tile_name,
-    tile_of,
-)
+from autokernel.codegen.cpp.schedule import SHARINGS, contraction_knobs, round_up, tile_name, tile_of
 from autokernel.codegen.expr import var
 from autokernel.codegen.rewrite import MAX_LANES
+from autokernel.codegen.size import ceil_div
 from autokernel.core.knob import DIRECT, Choices, Knob, knob
 
 _CACHE_LINE = 16  # floats, as LINE in window.h
