@@ -11,7 +11,6 @@ from autokernel.core.dialogue import Advice, Role
 from autokernel.core.events import Event, Replied
 from autokernel.pipeline.session import Session
 from autokernel.search.candidate import Candidate
-from autokernel.search.policy import Policy
 from autokernel.store.folder import SessionFolder
 from autokernel.store.log import Log
 
@@ -21,11 +20,6 @@ class Lead(NamedTuple):
 
     minutes: float
     candidate: Candidate
-
-
-class _Resting(Policy):
-    def record(self, candidate: Candidate) -> None:
-        pass
 
 
 class History(Session):
@@ -46,7 +40,7 @@ class History(Session):
     def catch_up(self) -> None:
         # Asked first: a run that ends in between must not look stopped short of its last events.
         self.running = self.folder.has_writer()
-        for event in self.log.events(after=self.length):
+        for event in self.log.replay(after=self.length):
             self._apply(event)
 
     def _apply(self, event: Event) -> None:
@@ -63,16 +57,10 @@ class History(Session):
                 self.dollars[event.role] += event.reply.dollars or 0.0
             case events.Profiled():
                 self.leads.clear()
-                self._rest_policies()
+                for front in self.ledger.fronts.values():
+                    front.only_watch()
             case events.Raced():
                 self.candidates_at_race = self.ledger.spent.candidates
-
-    def _rest_policies(self) -> None:
-        """Teaching them is a large part of a replay, and only those with a tree have something to show."""
-        for front in self.ledger.fronts.values():
-            for lane, policy in front.policies.items():
-                if not policy.outline():
-                    front.policies[lane] = _Resting(policy.ground, policy.pair)
 
     def _note_evaluation(self, candidate: Candidate) -> None:
         hotspot, minutes = candidate.request.hotspot, self.ledger.spent.minutes

@@ -17,10 +17,10 @@ class Session:
     def __init__(self, folder: SessionFolder, log: Log) -> None:
         self.folder = folder
         self.log = log
-        events = log.events()
-        if not events or not isinstance(events[0], Started):
+        events = log.replay()
+        if not isinstance(started := next(events, None), Started):
             raise SetupError(f"The session in {folder.path} never started. Run autokernel optimize again.")
-        self.settings = events[0].settings
+        self.settings = started.settings
         self.scheduler = Scheduler(self.settings)
         self.ledger = self.scheduler.ledger
         self.profile: Profile | None = None
@@ -30,6 +30,7 @@ class Session:
         self.awaits_race = False
         self.result: Raced | None = None  # the latest, whatever it says
         self.finished: Finished | None = None
+        self._apply(started)
         for event in events:
             self._apply(event)
 

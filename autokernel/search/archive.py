@@ -49,19 +49,27 @@ def cell_of(candidate: Candidate) -> Cell | None:
     evidence = candidate.evaluation.evidence if candidate.evaluation else None
     if evidence is None:
         return None
-    kernels = evidence.resources
-    shared_bytes = max((kernel.shared_bytes for kernel in kernels), default=0)
+    vector_bits, prefetches = evidence.vector_bits, evidence.prefetches
+    threads = shared_bytes = 0
+    tensor_cores = shuffles = False
+    for kernel in evidence.resources:
+        vector_bits = max(vector_bits, kernel.load_bits)
+        threads = max(threads, kernel.threads)
+        shared_bytes = max(shared_bytes, kernel.shared_bytes)
+        prefetches |= kernel.async_copies
+        tensor_cores |= kernel.tensor_cores
+        shuffles |= kernel.shuffles
     return Cell(
         evidence.backend,
         evidence.launches.bit_length(),
         evidence.prepared_bytes > 0,
-        max([evidence.vector_bits, *(kernel.load_bits for kernel in kernels)]),
+        vector_bits,
         evidence.accumulators.bit_length(),
-        evidence.prefetches or any(kernel.async_copies for kernel in kernels),
-        max((kernel.threads for kernel in kernels), default=0).bit_length(),
+        prefetches,
+        threads.bit_length(),
         (shared_bytes > 0) + (shared_bytes > _MUCH_SHARED_BYTES),
-        any(kernel.tensor_cores for kernel in kernels),
-        any(kernel.shuffles for kernel in kernels),
+        tensor_cores,
+        shuffles,
         candidate.draft.traits,
     )
 

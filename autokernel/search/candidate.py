@@ -44,7 +44,7 @@ class Candidate:
     @property
     def fitness(self) -> float:
         """For ranking: a paired speedup, which drift moves less than a time. Untimed candidates come last."""
-        return self.timing.standing if self.timing else 0.0
+        return timing.standing if (timing := self.timing) else 0.0
 
     @property
     def speedup(self) -> float | None:

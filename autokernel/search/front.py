@@ -59,6 +59,7 @@ class Front:
         self.confirmed = False  # whether a remembered winner is as fast as it was
         self.given: Candidate | None = None
         self._from_given = bool(settings.llm) and settings.start_from is not None
+        self._teaches = True
 
     @property
     def best(self) -> Timing | None:
@@ -134,7 +135,8 @@ class Front:
             self.stale[request.pair] += 1
         if not candidate.rejected and request.task not in ("given", "tune"):
             self.started.add((request.pair, candidate.backend))
-        self._teach(candidate)
+        if self._teaches:
+            self._teach(candidate)
         draft = candidate.draft
         if draft.tunables and request.task != "tune" and self.by_source[draft.source] is candidate:
             self.tunings[candidate.number] = Tuning(candidate, candidate.fitness)
@@ -142,6 +144,10 @@ class Front:
             tuning.fitness = max(tuning.fitness, candidate.fitness)
         if request.task == "recall":
             self._confirm(candidate)
+
+    def only_watch(self) -> None:
+        """For a reader that proposes nothing. Teaching is much of a replay, and only a tree shows it."""
+        self._teaches = any(policy.outline() for policy in self.policies.values())
 
     def reopen(self) -> None:
         self.stale.clear()

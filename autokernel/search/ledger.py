@@ -185,10 +185,10 @@ class Ledger:
         front = self.fronts[request.hotspot]
         front.record(candidate, self.parts_ms(front), again=again)
         mendable = request.pair == "llm" or request.task == "given"
-        inherited = (
-            candidate.base is not None and candidate.base.rejected
-        )  # which showed only on this hardware
-        if candidate.rejected and mendable and candidate.failures < REPAIRS and not inherited:
+        if not (mendable and candidate.rejected and candidate.failures < REPAIRS):
+            return
+        # A base is rejected only after a change of hardware. The fault is then its own to repair.
+        if candidate.base is None or not candidate.base.rejected:
             self.to_repair[request.number] = candidate
 
     def _start_over(self, profile: Profile) -> None:

@@ -11,6 +11,7 @@ from autokernel.core.events import Event
 from autokernel.core.record import digest
 
 FORMAT = 1
+_BATCH = 64  # events
 _KINDS = {kind.__name__: kind for kind in get_args(Event)}
 _SCHEMA = f"""
 BEGIN;
@@ -43,15 +44,13 @@ class Log:
 
     def events(self, after: int = 0) -> list[Event]:
         """All but the first `after`."""
-        if not self._format:
-            return []
-        with self._told():
-            query = "SELECT kind, body FROM events WHERE position > ? ORDER BY position"
-            rows = self._db.execute(query, (after,)).fetchall()
-        try:
-            return [_KINDS[kind].model_validate_json(body) for kind, body in rows]
-        except (KeyError, ValueError) as error:
-            raise SetupError(f"{self.path} holds a damaged event. Start a new session.") from error
+        return list(self.replay(after))
+
+    def replay(self, after: int = 0) -> Iterator[Event]:
+        """The same, read in batches: a long log is never all in memory, and no writer waits for long."""
+        while self._format and (batch := self._batch(after)):
+            yield from batch
+            after += len(batch)
 
     def append(self, *events: Event) -> None:
         """Stores all of them, or none."""
@@ -71,6 +70,15 @@ class Log:
 
     def close(self) -> None:
         self._db.close()
+
+    def _batch(self, after: int) -> list[Event]:
+        query = "SELECT kind, CAST(body AS BLOB) FROM events WHERE position > ? ORDER BY position LIMIT ?"
+        with self._told():
+            rows = self._db.execute(query, (after, _BATCH)).fetchall()
+        try:
+            return [_KINDS[kind].model_validate_json(body) for kind, body in rows]
+        except (KeyError, ValueError) as error:
+            raise SetupError(f"{self.path} holds a damaged event. Start a new session.") from error
 
     @contextlib.contextmanager
     def _told(self) -> Iterator[None]:

@@ -31,8 +31,8 @@ class ScratchLog(Log):
     def __init__(self, *events: Event) -> None:
         self._events, self._texts = list(events), dict[str, str]()
 
-    def events(self, after: int = 0) -> list[Event]:
-        return self._events[after:]
+    def replay(self, after: int = 0) -> Iterator[Event]:
+        return iter(self._events[after:])
 
     def append(self, *events: Event) -> None:
         self._events += events
