@@ -26,6 +26,7 @@ from autokernel.core.measurement import Counters, KernelCounters
 from autokernel.core.metrics import METRICS
 from autokernel.core.race import ModelVerdict
 from autokernel.dashboard import report
+from autokernel.dashboard.assets import plotly_js, quick_to_start
 from autokernel.dashboard.coverage import coverage_of
 from autokernel.dashboard.grid import grid_of
 from autokernel.dashboard.history import History, read_history
@@ -289,6 +290,11 @@ def test_following_a_log_gives_what_reading_it_afresh_does(writer):
             assert client.get("/page", params={"seen": seen}).text == page(writer.path)
 
 
+def test_plotly_starts_with_scatter_traces_alone():
+    assert b".register([])" in plotly_js() and b"this, (function () {" in plotly_js()[:1000]
+    assert quick_to_start(b"another.register([a(),b()]);") == b"another.register([a(),b()]);"
+
+
 def test_reading_imports_no_torch(writer, tmp_path):
     writer.finish(raced(10), writer.candidate(source(4), correct(2)))
     code = (
@@ -304,7 +310,7 @@ def test_reading_imports_no_torch(writer, tmp_path):
 
 def test_the_benchmark_grows_a_copy(format_1, tmp_path):  # noqa: F811
     with read_session(format_1) as session:
-        grow(session, SessionFolder(tmp_path), 50)
+        grow(session, SessionFolder(tmp_path), 200)  # more events than a log reads at once
     grown = status(tmp_path)
-    assert (grown["spent"]["candidates"], grown["result"]) == (50, status(format_1)["result"])
-    assert "Unroll the loop" in page(tmp_path, "candidate/50")
+    assert (grown["spent"]["candidates"], grown["result"]) == (200, status(format_1)["result"])
+    assert "Unroll the loop" in page(tmp_path, "candidate/200")

@@ -1,6 +1,6 @@
 """Figures for plotly.js. A colour is a variable of the style sheet, and a point's `customdata` is a page.
 
-Plotly reads tags in its labels, so all text is escaped.
+Plotly reads tags in its labels, so all text is escaped. Pages load it with scatter traces alone.
 """
 
 import math

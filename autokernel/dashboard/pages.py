@@ -1,8 +1,6 @@
 """The pages of a session as HTML, each under a name: "", "hotspot/ID", "candidate/N" or "system/DIGEST"."""
 
-import functools
 import inspect
-from importlib import resources
 from typing import NamedTuple, get_args
 
 import jinja2
@@ -23,30 +21,19 @@ from autokernel.search.front import Front
 from autokernel.search.lessons import change_of
 
 _LISTED_CANDIDATES = 500  # in a hotspot's table. Its charts have them all
-_ASSETS = {
-    "plotly.js": ("plotly", "package_data/plotly.min.js"),
-    "app.js": (__package__, "static/app.js"),
-    "style.css": (__package__, "static/style.css"),
-}
-
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("autokernel.dashboard"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
+    optimized=False,  # folding constants takes longer than it saves
 )
 _templates.filters |= dict(inspect.getmembers(wording, inspect.isfunction), change_of=change_of)
 
 
 def render(name: str, **values: object) -> str:
     return _templates.get_template(f"{name}.html.j2").render(values)
-
-
-@functools.cache
-def asset(name: str) -> str:
-    package, path = _ASSETS[name]
-    return resources.files(package).joinpath(path).read_text(encoding="utf-8")
 
 
 class Call(NamedTuple):

@@ -6,8 +6,9 @@ import hashlib
 from pathlib import Path
 
 from autokernel.core.errors import SetupError
+from autokernel.dashboard.assets import own_asset, plotly_js
 from autokernel.dashboard.history import History
-from autokernel.dashboard.pages import Pages, asset, render
+from autokernel.dashboard.pages import Pages, render
 from autokernel.pipeline.export import write_whole
 
 MOST_CANDIDATES = 400  # with a page of their own, so that the file can still be attached
@@ -30,13 +31,13 @@ def _report(history: History) -> str:
         f"This report has pages for {len(numbers):,} of the session's {len(history.ledger.candidates):,} "
         "candidates. autokernel dashboard shows them all."
     )
-    scripts = [asset("plotly.js"), asset("app.js")]
+    scripts = [plotly_js().decode(), own_asset("app.js").decode()]
     return render(
         "report",
         model=history.settings.model_path.name,
         overview=pages.page(""),
         packed=packed | {"missing": _pack(pages.missing(why))},
-        style=asset("style.css"),
+        style=own_asset("style.css").decode(),
         scripts=scripts,
         hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
     )

@@ -1,8 +1,10 @@
 """Serves a session's pages on loopback, and follows its log."""
 
 import asyncio
+import gc
 import os
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -17,11 +19,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from autokernel.core.errors import SetupError
+from autokernel.dashboard.assets import own_asset, plotly_js
 from autokernel.dashboard.history import History, read_history
-from autokernel.dashboard.pages import Pages, asset, render
+from autokernel.dashboard.pages import Pages, render
 from autokernel.store.folder import SessionFolder
 
 _LOOPBACK = "127.0.0.1"
+_SWITCH_S = 0.0005  # the longest that the replay keeps the server's thread waiting
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
     "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -29,18 +33,21 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-_ASSET_TYPES = {"plotly.js": "text/javascript", "app.js": "text/javascript", "style.css": "text/css"}
 
 
 def make_app(replay: Future[History]) -> Starlette:
     """Once it has the session a handler awaits nothing, so no two use it at once."""
-
-    async def shell(request: Request) -> Response:
-        return Response(render("dashboard"), headers=_HEADERS, media_type="text/html")
+    # Read now: during the replay, a handler waits for the GIL after each system call.
+    files = {
+        "/": (render("dashboard").encode(), "text/html"),
+        "/plotly.js": (plotly_js(), "text/javascript"),
+        "/app.js": (own_asset("app.js"), "text/javascript"),
+        "/style.css": (own_asset("style.css"), "text/css"),
+    }
 
     async def static(request: Request) -> Response:
-        name = request.url.path.removeprefix("/")
-        return Response(asset(name), headers=_HEADERS, media_type=_ASSET_TYPES[name])
+        body, kind = files[request.url.path]
+        return Response(body, headers=_HEADERS, media_type=kind)
 
     async def page(request: Request) -> Response:
         """Answers 204 while the session is still at the version that the browser has seen."""
@@ -58,11 +65,7 @@ def make_app(replay: Future[History]) -> Starlette:
         return Response(body, 200 if html else 404, _HEADERS | {"X-Version": version}, "text/html")
 
     return Starlette(
-        routes=[
-            Route("/", shell),
-            Route("/page", page),
-            *(Route(f"/{name}", static) for name in _ASSET_TYPES),
-        ],
+        routes=[Route("/page", page), *(Route(path, static) for path in files)],
         # A page from elsewhere could point its own host name at this machine, and then read the answers.
         middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=[_LOOPBACK, "localhost"])],
     )
@@ -86,6 +89,10 @@ def serve(path: Path | None, port: int, announce: Callable[[str], None]) -> None
     server = threading.Thread(target=uvicorn.Server(config).run, args=([listener],), daemon=True)
     server.start()
     announce(f"http://{_LOOPBACK}:{listener.getsockname()[1]}/")
+    sys.setswitchinterval(_SWITCH_S)
+    gc.disable()  # a replay makes no garbage, and very many objects to search for it
     with read_history(folder.path) as history:
+        gc.freeze()
+        gc.enable()
         replay.set_result(history)
         server.join()

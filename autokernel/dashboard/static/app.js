@@ -47,6 +47,17 @@ function drawCharts() {
   if (window.Plotly) holder.querySelectorAll(".chart").forEach(draw);
 }
 
+// The first chart takes several times as long as a later one. While a long log replays, there is time for it.
+async function rehearse() {
+  const stage = document.body.appendChild(document.createElement("div"));
+  stage.style.cssText = "position: fixed; width: 400px; visibility: hidden";
+  const trace = { x: [1, 9], y: [1, 9], mode: "lines+markers", marker: { size: [7, 7] } };
+  const layout = { ...themed(JSON.stringify(CHART_THEME)), showlegend: true, xaxis: { type: "log", title: { text: "x" } } };
+  await Plotly.react(stage, [trace], layout, { displayModeBar: false });
+  Plotly.purge(stage);
+  stage.remove();
+}
+
 // An update leaves the reader where they were: what is unfolded, scrolled or zoomed stays so.
 function show(html, isUpdate) {
   const before = [...holder.querySelectorAll("[id]:is(details, .scroll, .chart)")];
@@ -110,7 +121,7 @@ async function poll() {
 
 addEventListener("hashchange", refresh);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawCharts);
-document.getElementById("plotly")?.addEventListener("load", drawCharts);
+document.getElementById("plotly")?.addEventListener("load", () => (shown.name === null ? rehearse() : drawCharts()));
 drawCharts();
 if (packed) refresh();
 else poll();
