@@ -152,6 +152,12 @@ def test_flags_beat_the_environment_which_beats_the_file(world, server, tmp_path
     ]
 
 
+def test_a_settings_file_may_name_playbooks_in_the_home_folder(world, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    (tmp_path / "autokernel.toml").write_text('playbooks = "~/notes"')
+    assert f"folder {tmp_path}/home/notes is not" in run("optimize", "model.py", code=2).stderr
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [("llm = ", "not valid TOML"), ("dolars = 1", "Use dollars"), ('api_key = "sk-secret"', "environment")],

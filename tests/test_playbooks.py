@@ -157,6 +157,18 @@ def test_own_entries_come_first_and_keep_their_conditions(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("old", "new"), [("- ", "* "), ("- ", "-   "), (" ", "\xa0"), ("\n", "\n\n"), ("\n", "\r")]
+)
+def test_an_entry_keeps_its_conditions_however_an_editor_saves_it(tmp_path, old, new):
+    text = "## a\n- move: Unroll.\n- hardware: Xeon, EPYC\n\n- note: text\n"
+    (tmp_path / "NOTES.MD").write_bytes(text.replace(old, new).encode())
+    (tmp_path / ".history").mkdir()
+    (tmp_path / ".history/notes.md").write_text("An editor's old copy.")
+    (entry,) = (entry for entry in playbooks.entries("cpp", [tmp_path]) if entry.own)
+    assert (entry.move, entry.hardware) == ("Unroll.", ("xeon", "epyc")) and "note:" in entry.text
+
+
+@pytest.mark.parametrize(
     ("content", "words"),
     [
         (None, "holds no .md file"),

@@ -1,6 +1,7 @@
 """Defaults for the flags of `optimize`, from autokernel.toml."""
 
 import difflib
+import os
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,8 @@ def _read(path: Path, names: list[str]) -> dict[str, Any]:
         # As text, each value meets the same checks as its flag.
         words = [str(each) for each in (value if isinstance(value, list) else [value])]
         defaults[name] = (
-            [str(path.parent / word) for word in words] if name == "playbooks" else ",".join(words)
+            [str(path.parent / os.path.expanduser(word)) for word in words]
+            if name == "playbooks"
+            else ",".join(words)
         )
     return defaults

@@ -77,7 +77,11 @@ def retrieve(
 def _own_entries(folder: Path) -> list[Entry]:
     if not folder.is_dir():
         raise SetupError(f"The playbook folder {folder} is not a folder. Give one that holds .md files.")
-    files = [file for file in sorted(folder.rglob("*.md")) if not file.name.startswith(".")]
+    files = [
+        file
+        for file in sorted(folder.rglob("*.[mM][dD]"))
+        if not any(part.startswith(".") for part in file.relative_to(folder).parts)
+    ]
     if not files:
         raise SetupError(f"The playbook folder {folder} holds no .md file.")
     names = (f"{folder.name}/{file.relative_to(folder).with_suffix('').as_posix()}" for file in files)
