@@ -59,6 +59,7 @@ REPLIES = {
     "bare": (FILE_WITH_FENCES, FILE_WITH_FENCES),
     "syntax error": (block(BROKEN_FILE), BROKEN_FILE),
     "after reasoning": (f"<think>\n```python\n{OLD_FILE}</think>\n{block(FILE)}", FILE),
+    "after reasoning that the template opened": (f"```python\n{OLD_FILE}</think>\n{block(FILE)}", FILE),
 }
 
 

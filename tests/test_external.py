@@ -51,6 +51,7 @@ def test_the_wait_counts_against_minutes_and_a_late_reply_is_kept(world):
     assert "--minutes budget" in start("--llm", "external", "--minutes", 0.05, candidates=1).stderr
     assert status()["spent"]["minutes"] >= 0.05
     assert json.loads(run("task", "next", "--json", code=1).stdout)["state"] == "finished"
+    assert "has finished" in run("task", "next", code=1).stdout
     assert "These wait: 1.1" in task("submit", "--id", "../1.1", reply=b"text")[1]
     assert "empty" in task("submit", "--id", "1.1", reply=b" ")[1]
     assert "autokernel resume" in task("submit", "--id", "1.1", reply=kernel(2).encode())[1]["message"]

@@ -14,6 +14,8 @@ from autokernel.core.dialogue import Reply
 
 _OPENING_FENCE = re.compile(r"(?P<indent> *)(?P<fence>`{3,}|~{3,})[^`]*")
 _DEFINES_CANDIDATE = re.compile(r"^(class ModelNew\b|ModelNew *=)", re.MULTILINE)
+# Some chat templates put the opening tag in the prompt, so the reply has only the closing one.
+_REASONING = re.compile(r"\A\s*<think>.*?(</think>|\Z)|\A.*?^</think>", re.DOTALL | re.MULTILINE)
 _IMPORTS = re.compile(r"^(import|from) \w", re.MULTILINE)
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -21,7 +23,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 def answer_text(reply: Reply) -> str:
     """The reply without the reasoning that open models put before it."""
-    return re.sub(r"\A\s*<think>.*?(</think>|\Z)", "", reply.text, flags=re.DOTALL).replace("\r\n", "\n")
+    return _REASONING.sub("", reply.text.replace("\r\n", "\n"))
 
 
 def find_source(reply: Reply, parent: str | None = None) -> str:

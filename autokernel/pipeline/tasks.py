@@ -105,7 +105,7 @@ def _look(folder: SessionFolder, known: frozenset[str]) -> Next:
         waiting = _waiting(session)
         if not running:
             if session.finished:
-                return Next(state="finished", message=outcome(session))
+                return Next(state="finished", message=f"The session has finished. {outcome(session)}")
             return Next(state="stopped", message=f"The run has stopped. To go on: {folder.command('resume')}")
         if not waiting:
             return Next(state="waiting", message="No task waits yet. The run goes on: ask again.")
