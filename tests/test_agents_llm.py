@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from autokernel import playbooks
 from autokernel.agents.builtin import BuiltinJudge
 from autokernel.agents.edits import UnusableReplyError
-from autokernel.agents.llm_pair import LlmCoder, LlmJudge, Verdict
+from autokernel.agents.llm_pair import Critique, LlmCoder, LlmJudge
 from autokernel.agents.parsing import find_object, find_source
 from autokernel.agents.prompting import coder_prompts, judge_prompts
 from autokernel.agents.tuner import tunables_of
@@ -100,7 +100,7 @@ PIECES = ["```", "```python", "\n", '"""', "\0", "\\", "{", '{"', "}", "<think>"
 def test_no_reply_breaks_the_parsers(text, cut_off):
     with contextlib.suppress(UnusableReplyError):
         assert "ModelNew" in find_source(reply(text, cut_off))
-    verdict = find_object(reply(text, cut_off), Verdict)
+    verdict = find_object(reply(text, cut_off), Critique)
     assert verdict is None or verdict.finding == VERDICT["finding"]
 
 
@@ -163,7 +163,7 @@ def test_judge_cannot_call_a_rejected_candidate_correct(tmp_path):
 
 
 def test_unknown_concern_costs_only_the_concern():
-    verdict = find_object(reply(json.dumps(VERDICT | {"concern": ["vibes"]})), Verdict)
+    verdict = find_object(reply(json.dumps(VERDICT | {"concern": ["vibes"]})), Critique)
     assert (verdict.remedy, verdict.concern) == (VERDICT["remedy"], None)
 
 

@@ -25,7 +25,7 @@ _MOST_STRETCHES = 6
 Sentence = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
-class Verdict(Record):
+class Critique(Record):
     finding: Sentence
     remedy: Sentence
     lines: tuple[tuple[int, int] | int, ...] = ()
@@ -106,19 +106,19 @@ def _ask_first_that_fits(ask: Ask, prompts: Iterable[Prompt]) -> Reply:
 
 
 def _read_advice(reply: Reply, attempt: Attempt) -> Advice:
-    verdict = find_object(reply, Verdict)
-    if verdict is None:
+    critique = find_object(reply, Critique)
+    if critique is None:
         cause = "was cut off at the output limit" if reply.cut_off else "held no JSON object with those keys"
         raise UnusableReplyError(f"The reply {cause}.")
-    stretches = [(each, each) if isinstance(each, int) else each for each in verdict.lines]
+    stretches = [(each, each) if isinstance(each, int) else each for each in critique.lines]
     count = attempt.source.count("\n") + 1
     if not all(1 <= first <= last <= count for first, last in stretches):
         raise UnusableReplyError(f'"lines" must hold pairs [first, last] between 1 and {count}.')
     repair = attempt.evaluation.rejected
     return Advice(
         kind="repair" if repair else "optimise",
-        finding=clip(verdict.finding, _ADVICE_LIMIT),
-        remedy=clip(verdict.remedy, _ADVICE_LIMIT),
-        concern=None if repair else verdict.concern,
+        finding=clip(critique.finding, _ADVICE_LIMIT),
+        remedy=clip(critique.remedy, _ADVICE_LIMIT),
+        concern=None if repair else critique.concern,
         lines=tuple(stretches[:_MOST_STRETCHES]),
     )

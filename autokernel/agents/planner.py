@@ -1,18 +1,15 @@
 """A language model as planner: it revises a tree of intentions, and rewrites the coder's guidance."""
 
 import contextlib
-import tokenize
 from collections.abc import Sequence
 from typing import Annotated, TypeVar
 
-import jinja2
 from pydantic import StringConstraints, TypeAdapter, ValidationError
 
 from autokernel.agents.parsing import find_object
-from autokernel.agents.prompting import clip, fenced
-from autokernel.agents.redaction import without_values
+from autokernel.agents.prompting import clip, planner_prompt
 from autokernel.agents.roles import Ask, Attempt, Brief
-from autokernel.core.dialogue import Prompt, PromptTooLongError
+from autokernel.core.dialogue import PromptTooLongError
 from autokernel.core.plan import Edit, Intention, Move
 from autokernel.core.record import Record
 
@@ -52,15 +49,8 @@ class LlmPlanner:
         return clip(answer.guidance, 1500) if answer else None
 
     def _answer(self, template: str, form: type[Answer], brief: Brief, **values: object) -> Answer | None:
-        with tokenize.open(brief.hotspot.problem.path) as problem:
-            values |= {"brief": brief, "problem": problem.read(), "recent": brief.tried[-_RECENT:]}
-        timed = [attempt for attempt in brief.tried if attempt.evaluation.timing]
-        values["best"] = max(timed, key=_standing, default=None)
-        prompt = Prompt(
-            role="planner",
-            system=_TEMPLATES.get_template(f"{template}_system.md.j2").render(),
-            user=_TEMPLATES.get_template(f"{template}.md.j2").render(values),
-        )
+        best = max((each for each in brief.tried if each.evaluation.timing), key=_standing, default=None)
+        prompt = planner_prompt(template, brief, best=best, recent=brief.tried[-_RECENT:], **values)
         try:
             return find_object(self._ask(prompt), form)
         except PromptTooLongError:
@@ -69,17 +59,3 @@ class LlmPlanner:
 
 def _standing(attempt: Attempt) -> float:
     return attempt.evaluation.timing.standing if attempt.evaluation.timing else 0.0
-
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("autokernel.agents", "planner_prompts"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_TEMPLATES.filters.update(
-    clip=clip,
-    fenced=fenced,
-    without_values=without_values,
-    one_line=lambda text: clip(" ".join(text.split()), 400),
-)

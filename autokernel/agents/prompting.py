@@ -74,6 +74,10 @@ def screen_prompts(brief: Brief, source: str) -> Iterator[Prompt]:
     yield _prompt("judge", "judge_screen", brief, source=source)
 
 
+def planner_prompt(task: str, brief: Brief, **values: object) -> Prompt:
+    return _prompt("planner", f"planner_{task}", brief, **values)
+
+
 def entries_for(brief: Brief, attempt: Attempt | None = None) -> list[playbooks.Entry]:
     """The playbook entries that apply to the brief, those about the bottleneck of `attempt` first."""
     tags: list[str] = [brief.hotspot.bound]
@@ -124,10 +128,13 @@ def _fitting(entries: list[playbooks.Entry], characters: int) -> list[playbooks.
 def _prompt(role: Role, template: str, brief: Brief, **values: object) -> Prompt:
     values |= {"brief": brief, "problem": _problem_source(brief)}
     values["contract"] = playbooks.contract(brief.backend)
-    system, user = (
-        _TEMPLATES.get_template(f"{name}.md.j2").render(values) for name in (f"{role}_system", template)
-    )
-    return Prompt(role=role, system=system, user=user)
+
+    def render(name: str) -> str:
+        return _TEMPLATES.get_template(f"{name}.md.j2").render(values)
+
+    # Each of the planner's tasks has a system prompt of its own.
+    system = render(f"{template if role == 'planner' else role}_system")
+    return Prompt(role=role, system=system, user=render(template))
 
 
 def _problem_source(brief: Brief) -> str:
@@ -155,5 +162,5 @@ _TEMPLATES.filters.update(
     numbered=_numbered,
     without_values=without_values,
     figure=lambda number: f"{float(f'{number:.3g}'):g}",
-    one_line=lambda text: clip(" ".join(text.split()), 300),
+    one_line=lambda text, limit=300: clip(" ".join(text.split()), limit),
 )

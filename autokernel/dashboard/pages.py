@@ -142,8 +142,7 @@ class Pages:
 
 
 def _headroom(front: Front) -> Headroom:
-    hotspot, best = front.hotspot, front.best
-    now_ms = min(best.candidate_ms, best.reference_ms) if best else hotspot.eager_ms
+    hotspot, now_ms = front.hotspot, front.fastest_ms
     return Headroom(hotspot.floor_ms / now_ms, max(0.0, now_ms - hotspot.floor_ms) * hotspot.calls)
 
 

@@ -9,7 +9,7 @@ from autokernel.core.errors import SetupError
 from autokernel.dashboard.assets import own_asset, plotly_js
 from autokernel.dashboard.history import History
 from autokernel.dashboard.pages import Pages, render
-from autokernel.pipeline.export import write_whole
+from autokernel.pipeline.export import write_export
 
 MOST_CANDIDATES = 400  # with a page of their own, so that the file can still be attached
 _OPENING = b"<!doctype html><!-- autokernel report -->"
@@ -18,7 +18,7 @@ _OPENING = b"<!doctype html><!-- autokernel report -->"
 def write_report(history: History, path: Path) -> None:
     if path.is_dir():
         raise SetupError(f"{path} is a folder. Give --html the name of a file.")
-    write_whole(path, [_OPENING, _report(history).encode()], _OPENING, "--html")
+    write_export(path, [_OPENING, _report(history).encode()], _OPENING, "--html")
 
 
 def _report(history: History) -> str:

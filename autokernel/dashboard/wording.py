@@ -5,11 +5,11 @@ import re
 from typing import Literal
 
 from autokernel.core.profile import Hotspot
+from autokernel.pipeline import status
 from autokernel.search.candidate import Candidate
 
 Verdict = Literal["timed", "untimed", "rejected", "not run", "not checked here"]
 
-_ORIGINS = {"given": "yours", "recall": "memory", "tune": "tuner", "repair": "LLM repair"}
 _SWITCHES = re.compile(r"TORCHINDUCTOR_\w+=1( TORCHINDUCTOR_\w+=1)*")
 
 
@@ -58,8 +58,7 @@ def speed(candidate: Candidate) -> str:
 
 
 def origin(candidate: Candidate) -> str:
-    request = candidate.request
-    return _ORIGINS.get(request.task, "LLM" if request.pair == "llm" else "built-in")
+    return status.tell_origin(candidate.request.task, candidate.request.pair)
 
 
 def label(hotspot: Hotspot) -> str:

@@ -146,9 +146,9 @@ def last_line(error: Exception) -> str:
 
 
 def _portable_survey(ours: dict[str, str]) -> Callable[[], node.Survey | str]:
-    def survey() -> (
-        node.Survey | str
-    ):  # an inner function travels whole, so it runs where autokernel does not
+    """An inner function travels whole, so it runs where autokernel does not."""
+
+    def survey() -> node.Survey | str:
         try:
             from autokernel.executor.node import survey, versions
 

@@ -103,9 +103,8 @@ class Dispatcher:
                         with contextlib.suppress(TaskUnschedulableError):
                             return _result(task)
                         task, offered = None, set()
-                    if (
-                        len(ticket.starts) > _ATTEMPTS
-                    ):  # Ray does not count the tasks that it kills for memory
+                    # Ray does not count the tasks that it kills for memory.
+                    if len(ticket.starts) > _ATTEMPTS:
                         raise WorkerLostError("its worker was lost or ran out of memory")
                     self._mind_the_wait(demand.words, since)
         except BaseException:
@@ -151,9 +150,10 @@ class Dispatcher:
                 if kind == "start":
                     self._last_busy = time.monotonic()
                 if ticket := self._tickets.get(number):
-                    if kind == "start" and ticket.starts:
-                        self._progress.note("A Ray worker was lost. Its work starts again.")
-                    ticket.starts += [text] if kind == "start" else []
+                    if kind == "start":
+                        if ticket.starts:
+                            self._progress.note("A Ray worker was lost. Its work starts again.")
+                        ticket.starts.append(text)
                     ticket.messages.append((kind, text))
             self._polled = time.monotonic()
             alive = {found.id for found in self.nodes.alive}

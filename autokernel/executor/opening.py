@@ -16,7 +16,7 @@ def open_executor(ray_address: str | None, progress: Progress) -> closing[Execut
     if ray_address is None:
         return closing(LocalExecutor(progress))
     if importlib.util.find_spec("ray") is None:
-        raise SetupError(f"--ray needs Ray. Run: {sys.executable} -m pip install ray")
+        raise SetupError(f"--ray needs Ray. Run: {sys.executable} -m pip install 'ray[client]'")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     from autokernel.executor.remote import RayExecutor
 

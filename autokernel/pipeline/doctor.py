@@ -28,17 +28,17 @@ _KEYS = {"ANTHROPIC_API_KEY": "anthropic", "OPENAI_API_KEY": "openai"}
 _PIP = f"{sys.executable} -m pip install"
 
 
-class Finding(Record):
+class Check(Record):
     name: str
     state: Literal["ok", "missing", "broken"]  # a run on the CPU works unless something is broken
     detail: str
     fix: str | None = None
 
 
-class Diagnosis(Record):
+class Checkup(Record):
     ok: bool
     containment: Literal["bubblewrap", "process"] | None
-    checks: tuple[Finding, ...]
+    checks: tuple[Check, ...]
 
 
 class _LackError(SetupError):
@@ -47,7 +47,7 @@ class _LackError(SetupError):
         self.fix = fix
 
 
-def examine_machine() -> Diagnosis:
+def examine_machine() -> Checkup:
     checks = (
         _try("torch", _torch, f"Run: {_PIP} torch", needed=True),
         _try("C++ compiler", _compiler, "Install g++ or clang++ with C++17, or set CXX to one.", needed=True),
@@ -68,16 +68,16 @@ def examine_machine() -> Diagnosis:
     )
     ok = all(check.state != "broken" for check in checks)
     level = "bubblewrap" if walls.state == "ok" else "process" if walls.detail.startswith("process") else None
-    return Diagnosis.model_validate({"ok": ok, "containment": level, "checks": checks})
+    return Checkup.model_validate({"ok": ok, "containment": level, "checks": checks})
 
 
-def _try(name: str, look: Callable[[], str], fix: str, *, needed: bool = False) -> Finding:
+def _try(name: str, look: Callable[[], str], fix: str, *, needed: bool = False) -> Check:
     try:
-        return Finding(name=name, state="ok", detail=look())
+        return Check(name=name, state="ok", detail=look())
     except (SetupError, OSError, ImportError, WorkerError) as error:
         detail = " ".join(str(error).split())[:400]
         fix = error.fix if isinstance(error, _LackError) else fix
-        return Finding(name=name, state="broken" if needed else "missing", detail=detail, fix=fix)
+        return Check(name=name, state="broken" if needed else "missing", detail=detail, fix=fix)
 
 
 def _torch() -> str:
@@ -168,7 +168,7 @@ def _keys() -> str:
         raise SetupError("none is set")
     packages = {"genai_prices", *(_KEYS[name] for name in present if name in _KEYS)}
     if lacking := sorted(name for name in packages if importlib.util.find_spec(name) is None):
-        fix = f"Run: {_PIP} {' '.join(lacking)} tenacity"
+        fix = f"Run: {_PIP} {' '.join(lacking)}"
         raise _LackError(f"{', '.join(present)} set, but a client is not installed", fix)
     return f"{', '.join(present)} set, and not tried"
 

@@ -42,7 +42,7 @@ def write_if_won(
         write_folder(files, into)
         next_step = f"import {into.resolve().name} and call its apply(model); its README.md has the details"
     elif patch:
-        write_whole(patch, [make_patch(model_path, files)], b"diff", "--patch")
+        write_export(patch, [make_patch(model_path, files)], b"diff", "--patch")
         root = patch_root(model_path)
         next_step = f"git apply {shlex.quote(str(patch.resolve()))}"
         if root != Path.cwd():
@@ -55,11 +55,11 @@ def export_traces(path: Path | None, file: Path) -> Export:
         lines = [line.encode() for line in trace_lines(session)]
     if not lines:
         return Export(outcome="The session holds no reply of an LLM.")
-    write_whole(file, lines, b'{"candidate"', "--traces")
+    write_export(file, lines, b'{"candidate"', "--traces")
     return Export(outcome=f"Replies, with their prompts and rewards: {len(lines)}.", written=file)
 
 
-def write_whole(path: Path, pieces: Iterable[bytes], opening: bytes, flag: str) -> None:
+def write_export(path: Path, pieces: Iterable[bytes], opening: bytes, flag: str) -> None:
     """Replaces only an older file of its kind, and leaves no half behind: git would apply that half."""
     if path.is_file() and path.read_bytes()[: len(opening)] not in (b"", opening):
         raise SetupError(f"{path} exists, and {flag} did not write it. Give {flag} another name.")

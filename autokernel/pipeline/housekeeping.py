@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
 from autokernel.core.errors import SetupError
 from autokernel.core.record import Record
-from autokernel.pipeline.session import Session
+from autokernel.pipeline.session import read_session
 from autokernel.pipeline.status import State, state_of
 from autokernel.sandbox.folder import lasting_caches
 from autokernel.store.disk import bytes_in, delete
 from autokernel.store.folder import SessionFolder, known_sessions, latest, set_latest
-from autokernel.store.log import Log
 
 _DAY_S = 86_400
 
@@ -97,11 +95,10 @@ def _describe(folder: SessionFolder) -> Listed:
         speedup=None,
     )
     try:
-        with closing(Log(folder.log_path)) as log:
-            session = Session(folder, log)
+        with read_session(folder.path) as session:
+            race = session.race
     except SetupError:
         return listed
-    race = session.result.verdict.race if session.result else None
     known = {
         "model": session.settings.model_path,
         "state": state_of(session, running=running),

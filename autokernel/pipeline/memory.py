@@ -44,10 +44,8 @@ def remember(session: Session, progress: Progress) -> None:
     try:
         for front in session.ledger.fronts.values():
             if memory := _memory_of(session, front):
-                _keep(
-                    memory,
-                    {session.log.get(c.draft.source) for c in front.candidates if c.request.task == "recall"},
-                )
+                recalled = (each for each in front.candidates if each.request.task == "recall")
+                _keep(memory, {session.log.get(each.draft.source) for each in recalled})
     except SetupError as error:
         progress.note(f"{error}\nThis session's kernels are not kept for later ones.")
 
@@ -135,7 +133,7 @@ def _speedup(memory: Memory) -> float:
 def _hardware(profile: Profile) -> str:
     """Without the version of torch: after an upgrade, old winners are worth verifying again."""
     hardware = profile.hardware
-    return f"{hardware.name}, {hardware.target or f'{hardware.vector_isa}, {hardware.threads} threads'}"
+    return f"{hardware.name}, {hardware.details}"
 
 
 def _likeness(hotspot: Hotspot, profile: Profile) -> str:

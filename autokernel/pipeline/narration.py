@@ -4,6 +4,7 @@ from autokernel.core.evaluation import Evaluation
 from autokernel.core.events import Proposed
 from autokernel.core.measurement import Counters
 from autokernel.core.progress import Progress
+from autokernel.pipeline.status import CODERS
 from autokernel.search.ledger import Ledger
 
 _AUTHORS = {"given": "your kernel", "recall": "from memory", "tune": "tuned"}
@@ -35,7 +36,7 @@ class Narrator:
             self._progress.note(text)
 
     def _label(self, request: Proposed) -> str:
-        author = _AUTHORS.get(request.task) or ("LLM" if request.pair == "llm" else "built-in")
+        author = _AUTHORS.get(request.task) or CODERS[request.pair]
         return f"{self._ledger.fronts[request.hotspot].hotspot.name}, {author}"
 
 

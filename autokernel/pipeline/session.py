@@ -8,6 +8,7 @@ from autokernel.core.errors import SetupError
 from autokernel.core.events import Assembled, Event, Finished, Profiled, Raced, Started
 from autokernel.core.problem import Problem
 from autokernel.core.profile import Hotspot, Profile
+from autokernel.core.race import RaceResult
 from autokernel.search.scheduler import Scheduler
 from autokernel.store.folder import SessionFolder
 from autokernel.store.log import Log
@@ -33,6 +34,11 @@ class Session:
         self._apply(started)
         for event in events:
             self._apply(event)
+
+    @property
+    def race(self) -> RaceResult | None:
+        """The latest, won or lost."""
+        return self.result.verdict.race if self.result else None
 
     def record(self, event: Event) -> None:
         self.log.append(event)

@@ -20,6 +20,8 @@ from autokernel.search.lessons import change_of
 
 State = Literal["running", "stopped", "finished"]
 Verdict = Literal["correct", "rejected", "unproven"]
+_ORIGINS = {"given": "yours", "recall": "memory", "tune": "tuner", "repair": "LLM repair"}
+CODERS: dict[Pair, str] = {"builtin": "built-in", "llm": "LLM"}
 
 
 class CandidateStatus(Record):
@@ -72,6 +74,11 @@ def status(path: Path | None) -> Status:
         return describe(session, running=session.folder.has_writer())
 
 
+def tell_origin(task: Task, coder: Pair) -> str:
+    """Where a candidate came from, in a word or two."""
+    return _ORIGINS.get(task, CODERS[coder])
+
+
 def state_of(session: Session, *, running: bool) -> State:
     return "running" if running else "finished" if session.finished else "stopped"
 
@@ -84,7 +91,7 @@ def describe(session: Session, *, running: bool) -> Status:
         spent=replace(session.ledger.spent),
         cost_known=session.settings.llm is None or session.scheduler.limits.dollars is not None,
         hotspots=tuple(_describe_front(front, session.ledger) for front in session.ledger.fronts.values()),
-        race=session.result.verdict.race if session.result else None,
+        race=session.race,
         outcome=outcome(session),
     )
 

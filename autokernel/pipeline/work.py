@@ -7,7 +7,7 @@ from autokernel.agents.builtin import BuiltinCoder, BuiltinJudge
 from autokernel.agents.llm_pair import LlmCoder, LlmJudge
 from autokernel.agents.moves import moves_for
 from autokernel.agents.planner import LlmPlanner
-from autokernel.agents.roles import Ask, Brief, Draft
+from autokernel.agents.roles import Ask, Brief, Draft, Judge
 from autokernel.agents.tuner import Setting, next_setting, tunables_of, with_setting
 from autokernel.backends.plugins import load_plugin
 from autokernel.core.errors import SetupError, UnsupportedError
@@ -66,7 +66,7 @@ class Workshop:
         if (parent := brief.parent) and work.advice is None:
 
             def advise(ask: Ask) -> Outcome:
-                judge = LlmJudge(ask) if request.pair == "llm" else BuiltinJudge()
+                judge: Judge = LlmJudge(ask) if request.pair == "llm" else BuiltinJudge()
                 return Outcome(Advised(number=number, advice=judge.advise(brief, parent)))
 
             return advise

@@ -66,6 +66,12 @@ class Front:
         return self.archive.best.timing if self.archive.best else None
 
     @property
+    def fastest_ms(self) -> float:
+        """Of its best kernel, or of eager if that is faster."""
+        best = self.best
+        return min(best.candidate_ms, best.reference_ms) if best else self.hotspot.eager_ms
+
+    @property
     def tuning(self) -> Tuning | None:
         """The fastest candidate whose constants still deserve trials."""
         wanting = (tuning for tuning in self.tunings.values() if tuning.wants_more(self.archive.best))

@@ -91,9 +91,7 @@ class Ledger:
 
     def best_ms(self, front: Front) -> float:
         """The time to beat: the least of the hotspot's best kernel, eager, and its parts."""
-        best = front.best
-        own_ms = min(best.candidate_ms, best.reference_ms) if best else front.hotspot.eager_ms
-        return min(own_ms, self.parts_ms(front))
+        return min(front.fastest_ms, self.parts_ms(front))
 
     def parts_ms(self, front: Front) -> float:
         parts = front.hotspot.parts

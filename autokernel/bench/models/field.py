@@ -28,9 +28,8 @@ _SHARE_S = 2.0
 
 class Field(PatchedModel):
     def baseline_names(self) -> list[str]:
-        is_one_call = not (
-            self._steps or self._check.other_shapes
-        )  # which is all that these two are set up for
+        # The further rivals are set up for one call at one shape.
+        is_one_call = not (self._steps or self._check.other_shapes)
         return [*super().baseline_names(), *([FROZEN, ONNX_RUNTIME] if is_one_call else [])]
 
     def add_baseline(self, name: str) -> None:

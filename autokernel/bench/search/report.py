@@ -52,7 +52,7 @@ def run(tables: Sequence[Table], seeds: int, budget: int, replayed: int, progres
             replays.append(time_replay(tables, policy, candidates))
     machines = (table.hardware for table in tables)
     return Report(
-        hardware=tuple(dict.fromkeys(f"{h.name}, {h.vector_isa}, {h.threads} threads" for h in machines)),
+        hardware=tuple(dict.fromkeys(f"{h.name}, {h.details}" for h in machines)),
         seeds=seeds,
         candidates=budget,
         default=DEFAULT,

@@ -13,7 +13,7 @@ Tables = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Tables of measurements. Default: the bundled ones.")
 ]
 Seeds = Annotated[int, typer.Option(min=1, max=1000, help="Runs of each policy on each region.")]
-Budget = Annotated[int, typer.Option(min=1, max=1000, help="Candidates for each run.")]
+Candidates = Annotated[int, typer.Option(min=1, max=1000, help="Candidates for each run.")]
 Replay = Annotated[
     int,
     typer.Option(min=0, max=100_000, help="Time a replay of so many candidates, and of ten times as many."),
@@ -31,7 +31,7 @@ Seconds = Annotated[float, typer.Option(min=0, max=3600, help="With --measure: t
 def search(
     tables: Tables = None,
     seeds: Seeds = 10,
-    candidates: Budget = 50,
+    candidates: Candidates = 50,
     replay: Replay = 10_000,
     plot: Plot = Path("search.png"),
     measure: Measure = None,

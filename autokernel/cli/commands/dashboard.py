@@ -40,6 +40,5 @@ def report(session: SessionPath = None, *, html: Html, as_json: Json = False) ->
     with read_history(session) as history:
         write_report(history, html)
     if as_json:
-        race = history.result.verdict.race if history.result else None
-        return print_json(written=str(html), result=race_json(race), outcome=outcome(history))
+        return print_json(written=str(html), result=race_json(history.race), outcome=outcome(history))
     say(make_console(), f"{outcome(history)}\nWrote {html}")

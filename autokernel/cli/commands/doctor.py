@@ -15,16 +15,16 @@ def doctor(as_json: Json = False) -> None:
     from autokernel.cli.views.printing import print_json
     from autokernel.pipeline.doctor import examine_machine
 
-    diagnosis = examine_machine()
+    checkup = examine_machine()
     if as_json:
-        print_json(**diagnosis.model_dump())
+        print_json(**checkup.model_dump())
     else:
         console = make_console()
-        for check in diagnosis.checks:
+        for check in checkup.checks:
             say(console, f"{check.state:9}{check.name:16}{check.detail}", _STYLES[check.state])
             if check.fix:
                 say(console, f"{'':25}{check.fix}")
-        verdict = "can work." if diagnosis.ok else "cannot work until what is broken is mended."
+        verdict = "can work." if checkup.ok else "cannot work until what is broken is mended."
         say(console, f"\nA run on the CPU {verdict}")
-    if not diagnosis.ok:
+    if not checkup.ok:
         raise typer.Exit(BAD_SETUP)

@@ -5,14 +5,12 @@ from typing import TYPE_CHECKING
 
 from autokernel.cli.console import say
 from autokernel.cli.views.printing import print_table
-from autokernel.pipeline.status import CandidateStatus, HotspotStatus, TreeStatus
+from autokernel.pipeline.status import CODERS, CandidateStatus, HotspotStatus, TreeStatus, tell_origin
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 _HOTSPOTS, _ROWS = 3, 10  # shown unless all is asked for
-_CODERS = {"builtin": "built-in", "llm": "LLM"}
-_ORIGINS = {"given": "yours", "recall": "memory", "tune": "tuner", "repair": "LLM repair"}
 
 
 def print_archives(console: "Console", hotspots: Sequence[HotspotStatus], *, everything: bool) -> None:
@@ -45,7 +43,7 @@ def _print_hotspot(console: "Console", hotspot: HotspotStatus, rows: int) -> Non
             ((c.number, _speed(c), _origin(c), c.change or "-") for c in hotspot.lineage[-rows:]),
         )
     for tree in hotspot.trees:
-        say(console, f"Tree of {title}, {_CODERS[tree.coder]} coder, {tree.backend}", "bold")
+        say(console, f"Tree of {title}, {CODERS[tree.coder]} coder, {tree.backend}", "bold")
         _print_tree(console, tree, rows)
 
 
@@ -71,4 +69,4 @@ def _speed(candidate: CandidateStatus) -> str:
 
 
 def _origin(candidate: CandidateStatus) -> str:
-    return _ORIGINS.get(candidate.task, _CODERS[candidate.coder])
+    return tell_origin(candidate.task, candidate.coder)
