@@ -13,6 +13,11 @@ def copy_sibling(model_path, folder, progress):
     return {"copy": folder / "deep" / "copy"}
 
 
+def count_aloud(count, progress):
+    for number in range(count):
+        progress.note(str(number))
+
+
 def refuse(model_path, progress):
     raise SetupError(f"{model_path} is at fault")
 

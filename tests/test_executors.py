@@ -114,6 +114,11 @@ def test_a_job_reads_writes_and_reports_as_if_it_ran_here(executor, progress, tm
         executor.run(Job("A job", executor_jobs.refuse, (model,), model))
 
 
+def test_a_jobs_progress_arrives_whole_and_in_order(executor, progress):
+    executor.run(Job("A job", executor_jobs.count_aloud, (200,)))
+    assert progress.lines[-200:] == list(map(str, range(200)))
+
+
 if loopback_cluster.WANTED:
 
     def test_keys_stay_on_the_driver(executor, progress, tmp_path):

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError, RayTaskError, TaskUnschedulableError
-from ray.util.queue import Queue
 
 from autokernel.core.errors import MachineError, SetupError
 from autokernel.core.progress import Progress
@@ -60,8 +59,7 @@ class Dispatcher:
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._patience_s = patience_s()
-        on_the_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
-        self._mailbox = Queue(actor_options=on_the_head)
+        self._mailbox = _open_mailbox()
         self.nodes = Nodes(progress)
         self._perform = ray.remote(max_retries=_ATTEMPTS - 1, max_calls=0)(node.perform)
         self._numbers = itertools.count()
@@ -80,7 +78,7 @@ class Dispatcher:
         number, since = next(self._numbers), time.monotonic()
         ticket = self._tickets[number] = _Ticket()
         counts = {path: len(self._stored[path]) for path in files}
-        parcel = node.Parcel(number, self._mailbox.actor, demand.variables, counts)
+        parcel = node.Parcel(number, self._mailbox, demand.variables, counts)
         parts = [part for path in counts for part in self._stored[path]]
         task, offered = None, set[str]()
         try:
@@ -143,7 +141,7 @@ class Dispatcher:
                 return
             try:
                 self.nodes.refresh()
-                messages = self._mailbox.get_nowait_batch(self._mailbox.size())
+                messages = ray.get(self._mailbox.take.remote())
             except (RayError, ConnectionError) as error:
                 raise MachineError(f"The Ray cluster is lost: {last_line(error)}") from error
             for number, kind, text in messages:
@@ -179,6 +177,24 @@ class _Steps(contextlib.ExitStack):
                     self._open[-1].enter_context(self._progress.step(title))
                 case ("done", _) if self._open:
                     self._open.pop().close()
+
+
+def _open_mailbox() -> Any:
+    """An actor on the head. Ray's own queue is asynchronous, and may reorder a sender's messages."""
+
+    class Mailbox:  # an inner class travels whole, so the head imports nothing
+        def __init__(self) -> None:
+            self._messages: list[object] = []
+
+        def put(self, message: object) -> None:
+            self._messages.append(message)
+
+        def take(self) -> list[object]:
+            taken, self._messages = self._messages, []
+            return taken
+
+    on_the_head: Any = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})
+    return on_the_head(Mailbox).remote()
 
 
 def _result(task: Any) -> Any:

@@ -47,13 +47,13 @@ class Parcel(NamedTuple):
     """What comes with a task. The files' parts follow as arguments, so Ray brings them beforehand."""
 
     ticket: int
-    mailbox: Any  # the actor of a queue that the driver reads
+    mailbox: Any  # an actor that the driver empties
     variables: Mapping[str, str]
     parts: Mapping[Path, int]  # how many each file has
 
     def post(self, kind: str, text: str = "") -> Any:
         # Never waited for in mid-task: Ray lends out the CPUs of a task that waits.
-        return self.mailbox.put_nowait.remote((self.ticket, kind, text))
+        return self.mailbox.put.remote((self.ticket, kind, text))
 
 
 def versions() -> dict[str, str]:
