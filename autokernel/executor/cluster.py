@@ -21,7 +21,6 @@ from autokernel.sandbox.level import VARIABLE as CONTAINMENT
 NODE_ID = "ray.io/node-id"
 _KNOCK_S = 5
 _CONNECT_S = 25
-_SURVEY_S = 300
 
 
 class Kind(NamedTuple):
@@ -98,7 +97,7 @@ class Nodes:
         self._look = ray.remote(num_cpus=0, max_calls=1, max_retries=1)(_portable_survey(node.versions()))
         self._known: dict[str, Node | None] = {}
         self._surveys: dict[str, Any] = {}
-        deadline = time.monotonic() + _SURVEY_S
+        deadline = time.monotonic() + node.SURVEY_S
         self.refresh(at_start=True)
         while self._surveys and time.monotonic() < deadline:  # a node may die before it answers
             ray.wait(list(self._surveys.values()), timeout=1)

@@ -24,11 +24,14 @@ from autokernel.core.record import digest
 from autokernel.executor.building import build_ahead, lent_to_cache
 from autokernel.executor.interface import Aim, Job
 from autokernel.executor.mirror import Mirror, write_whole
-from autokernel.executor.slot import Slot, inventory
+from autokernel.executor.slot import Slot
+from autokernel.sandbox.keys import environment_without_secrets
 from autokernel.sandbox.level import Containment, containment
-from autokernel.sandbox.worker import WorkerError
+from autokernel.sandbox.worker import Worker, WorkerError
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+SURVEY_S = 300
+_SURVEYOR = "autokernel.executor.surveyor:Surveyor"
 _PACKAGE = Path(__file__).parents[1]
 _CODE = (".py", ".h", ".cuh", ".cpp", ".j2")
 _PART_BYTES = 256 << 20
@@ -58,31 +61,26 @@ class Parcel(NamedTuple):
 
 def versions() -> dict[str, str]:
     """What has to be equal on the driver and on each node. A build's suffix, such as +cpu, need not be."""
-    import torch
-
     code = b"".join(path.read_bytes() for path in sorted(_PACKAGE.rglob("*")) if path.suffix in _CODE)
     release = next(
         (found.version for found in importlib.metadata.distributions(name="autokernel-optimizer")), ""
     )
     return {
-        "torch": torch.__version__.partition("+")[0],
+        "torch": importlib.metadata.version("torch").partition("+")[0],
         "autokernel": f"{release} (code {digest(code)[:8]})",
     }
 
 
 def survey() -> Survey:
-    from autokernel.runtime.build import BuildError  # imports torch, which the other tasks do without
-    from autokernel.runtime.cuda_build import find_nvcc
-
     for folder in _mirror().root.parent.iterdir():  # what killed drivers have left
         with contextlib.suppress(OSError):
             if time.time() - folder.stat().st_mtime > _ABANDONED_S:
                 shutil.rmtree(folder)
-    processor, *gpus = inventory({k: v for k, v in os.environ.items() if k not in THREAD_VARIABLES})
-    try:
-        has_nvcc = bool(find_nvcc())
-    except BuildError:
-        has_nvcc = False
+    unlimited = {name: value for name, value in os.environ.items() if name not in THREAD_VARIABLES}
+    with Worker(_SURVEYOR, env=environment_without_secrets(unlimited)) as surveyor:
+        processor, gpus, has_nvcc = (
+            surveyor.call(question, timeout_s=SURVEY_S) for question in ("processor", "gpus", "has_nvcc")
+        )
     return Survey(processor, gpus, containment(), has_nvcc)
 
 
