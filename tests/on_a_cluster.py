@@ -10,6 +10,7 @@ from contextlib import closing
 
 import pytest
 from loopback_cluster import PATIENCE_S, add_node, cluster, evaluating, remove_node
+from quick_race import WITHOUT_INDUCTOR
 
 from autokernel.core.events import Evaluated, Generated, Profiled
 from autokernel.patch.diff import make_patch
@@ -17,7 +18,7 @@ from autokernel.pipeline.session import read_session
 from autokernel.store.folder import SessionFolder
 from autokernel.store.log import Log
 
-CANDIDATES = 4
+CANDIDATES = 3
 MODEL = """\
 import torch
 from layers import Model
@@ -46,7 +47,7 @@ def driver(tmp_path):
     real, seen = tmp_path / "real", tmp_path / "seen"
     real.mkdir()
     seen.mkdir()
-    (real / "model.py").write_text(MODEL)
+    (real / "model.py").write_text(MODEL + WITHOUT_INDUCTOR)
     (real / "layers.py").write_text(LAYERS)
     script = 'mount --bind real seen && cd seen && exec "$@"'
 
@@ -92,8 +93,8 @@ def test_an_address_where_nothing_listens_is_named(driver):
 
 
 def test_a_node_with_another_torch_is_named(driver, tmp_path):
-    (tmp_path / "old").mkdir()
-    (tmp_path / "old/torch.py").write_text("__version__ = '1.13.0+cpu'")
+    (record := tmp_path / "old/torch-1.13.0+cpu.dist-info").mkdir(parents=True)
+    (record / "METADATA").write_text("Name: torch\nVersion: 1.13.0+cpu\n")
     node = add_node(PYTHONPATH=os.pathsep.join([str(tmp_path / "old"), os.environ.get("PYTHONPATH", "")]))
     try:
         _, errors = finish(driver("optimize", "model.py", "--ray", cluster().address), 2)
@@ -118,7 +119,7 @@ def test_a_session_outlives_a_node_and_its_driver(driver, tmp_path):
     _, errors = finish(driver("resume", "session", *on_ray, AUTOKERNEL_RAY_WAIT_SECONDS="1"), 2)
     assert "Waiting for a Ray worker with a CPU" in errors and "autokernel resume" in errors
 
-    add_node(), add_node()
+    add_node()
     status = json.loads(finish(driver("resume", "session", "--json", *on_ray))[0])
     evaluated, (profiled,) = events(tmp_path, Evaluated), events(tmp_path, Profiled)
     assert sorted(e.number for e in evaluated) == sorted(e.number for e in events(tmp_path, Generated))

@@ -9,6 +9,7 @@ import time
 
 import psutil
 import pytest
+import world
 
 AUTOKERNEL = [sys.executable, "-m", "autokernel"]
 PATIENCE_S = 600
@@ -21,10 +22,10 @@ print("a print at import")
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down = torch.nn.Linear(32, 64), torch.nn.Linear(64, 16)
+        self.gain = torch.nn.Parameter(torch.randn(32))
 
     def forward(self, x):
-        return self.down(self.up(x).relu()).softmax(-1)
+        return (x * self.gain + 1).relu().softmax(-1)
 
 
 def get_inputs():
@@ -97,6 +98,7 @@ def test_a_killed_run_keeps_its_candidates_and_leaves_no_worker(tmp_path):
 )
 def test_a_bad_model_file_is_named(tmp_path, source, cause):
     (tmp_path / "model.py").write_text(source)
-    done = run("optimize", tmp_path / "model.py", "--json")
-    assert (done.returncode, done.stdout) == (2, "")
+    # In this process, so that the cases share their workers' import of torch.
+    done = world.run("optimize", tmp_path / "model.py", "--json", code=2)
+    assert done.stdout == ""
     assert cause in done.stderr and "Traceback" not in done.stderr

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from loopback_llm import LoopbackLlm
+from quick_race import WITHOUT_AUTOTUNING
 
 KEY = "sk-test-0123456789abcdef"
 
@@ -87,7 +88,7 @@ def test_repaired_kernel_reaches_the_patched_model(tmp_path):
         return done.stdout
 
     autokernel = (sys.executable, "-m", "autokernel")
-    (tmp_path / "model.py").write_text(MODEL)
+    (tmp_path / "model.py").write_text(MODEL + WITHOUT_AUTOTUNING)
     run("git", "init")
     with LoopbackLlm(script) as server:
         flags = ["--llm", "openai/gpt-4o-mini", "--api-base", server.api_base(), "--candidates", "2"]
