@@ -6,9 +6,10 @@ import hashlib
 from pathlib import Path
 
 from autokernel.core.errors import SetupError
+from autokernel.dashboard.assets import own_asset, plotly_js
 from autokernel.dashboard.history import History
-from autokernel.dashboard.pages import Pages, asset, render
-from autokernel.pipeline.export import write_whole
+from autokernel.dashboard.pages import Pages, render
+from autokernel.pipeline.export import write_export
 
 MOST_CANDIDATES = 400  # with a page of their own, so that the file can still be attached
 _OPENING = b"<!doctype html><!-- autokernel report -->"
@@ -17,7 +18,7 @@ _OPENING = b"<!doctype html><!-- autokernel report -->"
 def write_report(history: History, path: Path) -> None:
     if path.is_dir():
         raise SetupError(f"{path} is a folder. Give --html the name of a file.")
-    write_whole(path, [_OPENING, _report(history).encode()], _OPENING, "--html")
+    write_export(path, [_OPENING, _report(history).encode()], _OPENING, "--html")
 
 
 def _report(history: History) -> str:
@@ -30,13 +31,13 @@ def _report(history: History) -> str:
         f"This report has pages for {len(numbers):,} of the session's {len(history.ledger.candidates):,} "
         "candidates. autokernel dashboard shows them all."
     )
-    scripts = [asset("plotly.js"), asset("app.js")]
+    scripts = [plotly_js().decode(), own_asset("app.js").decode()]
     return render(
         "report",
         model=history.settings.model_path.name,
         overview=pages.page(""),
         packed=packed | {"missing": _pack(pages.missing(why))},
-        style=asset("style.css"),
+        style=own_asset("style.css").decode(),
         scripts=scripts,
         hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
     )

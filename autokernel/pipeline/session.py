@@ -8,6 +8,7 @@ from autokernel.core.errors import SetupError
 from autokernel.core.events import Assembled, Event, Finished, Profiled, Raced, Started
 from autokernel.core.problem import Problem
 from autokernel.core.profile import Hotspot, Profile
+from autokernel.core.race import RaceResult
 from autokernel.search.scheduler import Scheduler
 from autokernel.store.folder import SessionFolder
 from autokernel.store.log import Log
@@ -17,10 +18,10 @@ class Session:
     def __init__(self, folder: SessionFolder, log: Log) -> None:
         self.folder = folder
         self.log = log
-        events = log.events()
-        if not events or not isinstance(events[0], Started):
+        events = log.replay()
+        if not isinstance(started := next(events, None), Started):
             raise SetupError(f"The session in {folder.path} never started. Run autokernel optimize again.")
-        self.settings = events[0].settings
+        self.settings = started.settings
         self.scheduler = Scheduler(self.settings)
         self.ledger = self.scheduler.ledger
         self.profile: Profile | None = None
@@ -30,8 +31,14 @@ class Session:
         self.awaits_race = False
         self.result: Raced | None = None  # the latest, whatever it says
         self.finished: Finished | None = None
+        self._apply(started)
         for event in events:
             self._apply(event)
+
+    @property
+    def race(self) -> RaceResult | None:
+        """The latest, won or lost."""
+        return self.result.verdict.race if self.result else None
 
     def record(self, event: Event) -> None:
         self.log.append(event)

@@ -91,9 +91,7 @@ class Ledger:
 
     def best_ms(self, front: Front) -> float:
         """The time to beat: the least of the hotspot's best kernel, eager, and its parts."""
-        best = front.best
-        own_ms = min(best.candidate_ms, best.reference_ms) if best else front.hotspot.eager_ms
-        return min(own_ms, self.parts_ms(front))
+        return min(front.fastest_ms, self.parts_ms(front))
 
     def parts_ms(self, front: Front) -> float:
         parts = front.hotspot.parts
@@ -185,10 +183,10 @@ class Ledger:
         front = self.fronts[request.hotspot]
         front.record(candidate, self.parts_ms(front), again=again)
         mendable = request.pair == "llm" or request.task == "given"
-        inherited = (
-            candidate.base is not None and candidate.base.rejected
-        )  # which showed only on this hardware
-        if candidate.rejected and mendable and candidate.failures < REPAIRS and not inherited:
+        if not (mendable and candidate.rejected and candidate.failures < REPAIRS):
+            return
+        # A base is rejected only after a change of hardware. The fault is then its own to repair.
+        if candidate.base is None or not candidate.base.rejected:
             self.to_repair[request.number] = candidate
 
     def _start_over(self, profile: Profile) -> None:
