@@ -16,7 +16,7 @@ from autokernel.core.progress import Progress
 from autokernel.core.settings import Settings
 from autokernel.executor import local
 from autokernel.executor.building import build_ahead, lent_to_cache, native_source
-from autokernel.executor.interface import Aim
+from autokernel.executor.interface import Destination
 from autokernel.executor.mirror import Mirror
 from autokernel.executor.model_files import model_files
 from autokernel.runtime.build import cache_folder
@@ -34,7 +34,7 @@ def gpu_executor(monkeypatch, evaluate, *gpus, free_gib=80):
     monkeypatch.setattr(local, "free_gpu_bytes", lambda environment: free_gib << 30)
     monkeypatch.setattr(local.Slot, "evaluate", evaluate)
     executor = local.LocalExecutor(Progress())
-    executor.aim(Aim("cuda"))
+    executor.aim(Destination("cuda"))
     return closing(executor)
 
 
@@ -128,9 +128,9 @@ def test_a_mirror_moves_paths_in_and_out_of_records():
         Mirror(Path("/node/root")),
         made_up.profile(made_up.hotspot("a", folder=Path("/session"))),
     )
-    inside = mirror.inward({"profile": profile, "aim": Aim(), "relative": Path("a")})
+    inside = mirror.inward({"profile": profile, "aim": Destination(), "relative": Path("a")})
     assert inside["profile"].hotspots[0].problem.path == Path("/node/root/session/a.py")
-    assert mirror.outward(inside) == {"profile": profile, "aim": Aim(), "relative": Path("a")}
+    assert mirror.outward(inside) == {"profile": profile, "aim": Destination(), "relative": Path("a")}
     assert mirror.outward(("in /node/root/model.py:3",)) == ("in /model.py:3",)
 
 

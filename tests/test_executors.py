@@ -11,7 +11,7 @@ import pytest
 from autokernel.core.errors import MachineError, SetupError
 from autokernel.core.problem import Problem
 from autokernel.core.progress import Progress
-from autokernel.executor.interface import Aim, Job
+from autokernel.executor.interface import Destination, Job
 from autokernel.executor.opening import open_executor
 from autokernel.sandbox.level import containment
 
@@ -60,7 +60,7 @@ def executor(progress, problem):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPENAI_API_KEY", KEY)
         with open_executor(address, progress) as executor:
-            executor.aim(Aim("cpu"))
+            executor.aim(Destination("cpu"))
             yield executor
     with pytest.raises((MachineError, RuntimeError)):
         executor.evaluate(problem, CORRECT).result()

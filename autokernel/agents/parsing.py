@@ -1,9 +1,7 @@
 """Finds the file, the edits or the JSON object in whatever a language model wrote."""
 
-import ast
 import json
 import re
-import warnings
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -11,6 +9,7 @@ from pydantic import BaseModel
 
 from autokernel.agents.edits import EDIT, UnusableReplyError, apply_edits, has_edits
 from autokernel.core.dialogue import Reply
+from autokernel.core.syntax import parse_or_error
 
 _OPENING_FENCE = re.compile(r"(?P<indent> *)(?P<fence>`{3,}|~{3,})[^`]*")
 _DEFINES_CANDIDATE = re.compile(r"^(class ModelNew\b|ModelNew *=)", re.MULTILINE)
@@ -62,7 +61,7 @@ def find_object(reply: Reply, model: type[Model]) -> Model | None:
 def _whole_file(text: str, cut_off: bool, *, excerpts: bool) -> str | None:
     """The last one that defines ModelNew."""
     blocks = list(_fenced_blocks(text.split("\n"), keep_unclosed=not cut_off))
-    if not cut_off and _syntax_error(text) is None:
+    if not cut_off and not isinstance(parse_or_error(text), Exception):
         blocks = [text]
     candidates = [block for block in blocks if _DEFINES_CANDIDATE.search(block)]
     # A block with no import is an excerpt that explains the file.
@@ -91,13 +90,4 @@ def _fenced_blocks(lines: list[str], *, keep_unclosed: bool) -> Iterator[str]:
 
 
 def _ends_in_string(code: str) -> bool:
-    return "unterminated triple-quoted" in (_syntax_error(code) or "")
-
-
-def _syntax_error(code: str) -> str | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            ast.parse(code)
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        return str(error)
-    return None
+    return "unterminated triple-quoted" in str(parse_or_error(code))

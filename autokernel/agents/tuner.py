@@ -3,8 +3,9 @@
 import ast
 import itertools
 import random
-import warnings
 from collections.abc import Mapping
+
+from autokernel.core.syntax import parse_or_error
 
 Tunables = Mapping[str, tuple[int, ...]]  # the value that the source has, then the others
 Setting = tuple[int, ...]  # in the order of the tunables
@@ -73,13 +74,11 @@ def _mark(source: str) -> bytes:
 
 def _assignments(source: str) -> dict[str, ast.expr]:
     """The value of each module-level name, by its last assignment."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            body = ast.parse(source.removeprefix("\ufeff")).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    tree = parse_or_error(source)
+    if isinstance(tree, Exception):
         return {}
     assigned = {}
-    for statement in body:
+    for statement in tree.body:
         match statement:
             case ast.Assign(targets=[ast.Name(name)], value=value):
                 assigned[name] = value

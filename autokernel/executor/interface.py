@@ -13,7 +13,7 @@ from autokernel.core.profile import Hardware
 SUBMISSIONS_PER_DEVICE = 2  # on a cluster, one is built while the other is timed
 
 
-class Aim(NamedTuple):
+class Destination(NamedTuple):
     """What a session's kernels are for."""
 
     device: str = "cpu"  # as in a Placement
@@ -39,7 +39,7 @@ class Executor(Protocol):
     def has_gpu(self) -> bool:
         """Whether the device "auto" is a GPU."""
 
-    def aim(self, aim: Aim) -> None:
+    def aim(self, destination: Destination) -> None:
         """Comes before any work. From here on, everything runs on one kind of hardware."""
 
     @property

@@ -12,7 +12,7 @@ from autokernel.core.evaluation import Evaluation
 from autokernel.core.measurement import Counters
 from autokernel.core.problem import Problem
 from autokernel.core.progress import Progress
-from autokernel.executor.interface import Aim, Job
+from autokernel.executor.interface import Destination, Job
 from autokernel.executor.pool import Pool
 from autokernel.executor.slot import Slot, free_gpu_bytes, inventory
 from autokernel.profiling.profile import has_gpu
@@ -39,19 +39,19 @@ class LocalExecutor:
     def has_gpu(self) -> bool:
         return has_gpu()
 
-    def aim(self, aim: Aim) -> None:
+    def aim(self, destination: Destination) -> None:
         if not self._pool.slots:
             announce_containment(self._progress)
-        if aim.device == "auto":
-            aim = aim._replace(device="cuda" if self.has_gpu else "cpu")
+        if destination.device == "auto":
+            destination = destination._replace(device="cuda" if self.has_gpu else "cpu")
         environments = [dict(os.environ)]
-        if aim.device == "cuda":
+        if destination.device == "cuda":
             environments = [{**os.environ, _VISIBLE: gpu} for gpu in self._alike_gpus] or environments
-        if aim.device != "cpu" and self.has_gpu:
+        if destination.device != "cpu" and self.has_gpu:
             environments *= _slots_per_gpu(environments)
-        self._pool = Pool([Slot(aim, environment) for environment in environments])
+        self._pool = Pool([Slot(destination, environment) for environment in environments])
         self._threads = ThreadPoolExecutor(len(environments))
-        self.shares_processor = aim.device == "cpu"
+        self.shares_processor = destination.device == "cpu"
 
     @property
     def slots(self) -> int:

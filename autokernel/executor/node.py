@@ -22,16 +22,14 @@ from autokernel.core.profile import Hardware
 from autokernel.core.progress import Progress
 from autokernel.core.record import digest
 from autokernel.executor.building import build_ahead, lent_to_cache
-from autokernel.executor.interface import Aim, Job
+from autokernel.executor.interface import Destination, Job
 from autokernel.executor.mirror import Mirror, write_whole
-from autokernel.executor.slot import Slot
-from autokernel.sandbox.keys import environment_without_secrets
+from autokernel.executor.slot import Slot, surveyor
 from autokernel.sandbox.level import Containment, containment
-from autokernel.sandbox.worker import Worker, WorkerError
+from autokernel.sandbox.worker import WorkerError
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 SURVEY_S = 300
-_SURVEYOR = "autokernel.executor.surveyor:Surveyor"
 _PACKAGE = Path(__file__).parents[1]
 _CODE = (".py", ".h", ".cuh", ".cpp", ".j2")
 _PART_BYTES = 256 << 20
@@ -77,10 +75,9 @@ def survey() -> Survey:
             if time.time() - folder.stat().st_mtime > _ABANDONED_S:
                 shutil.rmtree(folder)
     unlimited = {name: value for name, value in os.environ.items() if name not in THREAD_VARIABLES}
-    with Worker(_SURVEYOR, env=environment_without_secrets(unlimited)) as surveyor:
-        processor, gpus, has_nvcc = (
-            surveyor.call(question, timeout_s=SURVEY_S) for question in ("processor", "gpus", "has_nvcc")
-        )
+    with surveyor(unlimited) as worker:
+        processor, *gpus = worker.call("inventory", timeout_s=SURVEY_S)
+        has_nvcc = worker.call("has_nvcc", timeout_s=SURVEY_S)
     return Survey(processor, gpus, containment(), has_nvcc)
 
 
@@ -115,13 +112,15 @@ def build(_: Parcel, source: str, gpu: str | None) -> dict[str, bytes]:
     return build_ahead(source, gpu)
 
 
-def evaluate(_: Parcel, aim: Aim, problem: Problem, source: str, built: Mapping[str, bytes]) -> Evaluation:
-    with lent_to_cache(built), _warm.slot(aim) as slot:
+def evaluate(
+    _: Parcel, destination: Destination, problem: Problem, source: str, built: Mapping[str, bytes]
+) -> Evaluation:
+    with lent_to_cache(built), _warm.slot(destination) as slot:
         return slot.evaluate(problem, source)
 
 
-def count(_: Parcel, aim: Aim, problem: Problem, source: str) -> Counters:
-    with _warm.slot(aim) as slot:
+def count(_: Parcel, destination: Destination, problem: Problem, source: str) -> Counters:
+    with _warm.slot(destination) as slot:
         return slot.count(problem, source)
 
 
@@ -188,14 +187,14 @@ class _WarmSlot:
         self._expiry = threading.Timer(0, self.rest)
 
     @contextlib.contextmanager
-    def slot(self, aim: Aim) -> Iterator[Slot]:
+    def slot(self, destination: Destination) -> Iterator[Slot]:
         self._expiry.cancel()
         if self._expiry.is_alive():
             self._expiry.join()
-        key = aim, os.environ.get("CUDA_VISIBLE_DEVICES")
+        key = destination, os.environ.get("CUDA_VISIBLE_DEVICES")
         if self._slot is None or key != self._key:
             self.rest()
-            self._slot, self._key = Slot(aim, os.environ), key
+            self._slot, self._key = Slot(destination, os.environ), key
         try:
             yield self._slot
         finally:

@@ -17,7 +17,7 @@ from autokernel.executor import node
 from autokernel.executor.building import native_source
 from autokernel.executor.cluster import NODE_ID, Kind, Node, commonest_kind, connect, last_line
 from autokernel.executor.dispatch import Demand, Dispatcher, WorkerLostError
-from autokernel.executor.interface import SUBMISSIONS_PER_DEVICE, Aim, Job
+from autokernel.executor.interface import SUBMISSIONS_PER_DEVICE, Destination, Job
 from autokernel.executor.mirror import write_whole
 from autokernel.executor.model_files import import_roots, model_files
 from autokernel.executor.slot import crashed
@@ -34,7 +34,7 @@ class RayExecutor:
     def __init__(self, address: str, progress: Progress) -> None:
         self._progress = progress
         self._threads = ThreadPoolExecutor(_MOST_WAITING)
-        self._aim = Aim()
+        self._destination = Destination()
         self._withheld: set[Path] = set()
         self._kind: Kind | None = None
         self._variables = {CONTAINMENT: os.environ[CONTAINMENT]} if os.environ.get(CONTAINMENT) else {}
@@ -51,18 +51,22 @@ class RayExecutor:
     def has_gpu(self) -> bool:
         return any(found.kind("cuda") for found in self._nodes.alive)
 
-    def aim(self, aim: Aim) -> None:
-        if aim.device.startswith("cuda:"):
-            raise SetupError(f"Ray chooses the GPU, so {aim.device} cannot be asked for. Use --device cuda.")
-        if aim.device == "auto":
-            aim = aim._replace(device="cuda" if self.has_gpu else "cpu")
-        if aim != self._aim:
-            self._aim, self._kind = aim, None
+    def aim(self, destination: Destination) -> None:
+        if destination.device.startswith("cuda:"):
+            raise SetupError(
+                f"Ray chooses the GPU, so {destination.device} cannot be asked for. Use --device cuda."
+            )
+        if destination.device == "auto":
+            destination = destination._replace(device="cuda" if self.has_gpu else "cpu")
+        if destination != self._destination:
+            self._destination, self._kind = destination, None
         self._choose()
 
     @property
     def slots(self) -> int:
-        devices = sum(found.slots(self._aim.device) for found in self._nodes.alive if self._fits(found))
+        devices = sum(
+            found.slots(self._destination.device) for found in self._nodes.alive if self._fits(found)
+        )
         return max(1, SUBMISSIONS_PER_DEVICE * devices)
 
     @property
@@ -116,7 +120,7 @@ class RayExecutor:
         demand = self._device()
         assert self._kind is not None
         hardware = self._kind.hardware
-        arguments = self._aim, problem, source, self._build(source, self._kind)
+        arguments = self._destination, problem, source, self._build(source, self._kind)
         try:
             evaluation = self._dispatcher.perform(demand, node.evaluate, *arguments, files=_files(problem))
         except WorkerLostError as error:
@@ -127,13 +131,13 @@ class RayExecutor:
 
     def _count(self, problem: Problem, source: str) -> Counters:
         try:
-            arguments = self._aim, problem, source
+            arguments = self._destination, problem, source
             return self._dispatcher.perform(self._device(), node.count, *arguments, files=_files(problem))
         except WorkerLostError:
             return Counters()
 
     def _build(self, source: str, kind: Kind) -> dict[str, bytes]:
-        gpu = kind.hardware.target or self._aim.target
+        gpu = kind.hardware.target or self._destination.target
         if (native := native_source(source, gpu)) is None:
             return {}
 
@@ -149,7 +153,7 @@ class RayExecutor:
             return {}
 
     def _device(self) -> Demand:
-        on_gpu = self._aim.device != "cpu"
+        on_gpu = self._destination.device != "cpu"
         self._dispatcher.await_nodes(self._choose, "a GPU" if on_gpu else "a CPU")
         assert self._kind is not None
         threads = dict.fromkeys(node.THREAD_VARIABLES, str(self._kind.hardware.threads))
@@ -157,7 +161,7 @@ class RayExecutor:
 
     def _choose(self) -> Kind | None:
         if self._kind is None and (
-            kind := commonest_kind(self._nodes.alive, self._aim.device, self._aim.preferred)
+            kind := commonest_kind(self._nodes.alive, self._destination.device, self._destination.preferred)
         ):
             self._kind = kind
             fitting, everyone = sum(map(self._fits, self._nodes.alive)), len(self._nodes.alive)
@@ -167,7 +171,7 @@ class RayExecutor:
         return self._kind
 
     def _fits(self, found: Node) -> bool:
-        return self._kind is not None and found.kind(self._aim.device) == self._kind
+        return self._kind is not None and found.kind(self._destination.device) == self._kind
 
 
 def _words(kind: Kind) -> str:

@@ -8,7 +8,7 @@ from autokernel.core.evaluation import Evaluation
 from autokernel.core.measurement import Counters
 from autokernel.core.problem import Problem
 from autokernel.core.profile import Hardware
-from autokernel.executor.interface import Aim
+from autokernel.executor.interface import Destination
 from autokernel.profiling.counters import collect
 from autokernel.sandbox.worker import Worker, WorkerDiedError, WorkerError, environment_without_secrets
 
@@ -17,15 +17,19 @@ _LIMIT_S = 3600  # the harness bounds a candidate's steps; this bounds a referen
 _INVENTORY_S = 300
 
 
+def surveyor(environment: Mapping[str, str]) -> Worker:
+    return Worker("autokernel.executor.surveyor:Surveyor", env=environment_without_secrets(environment))
+
+
 def inventory(environment: Mapping[str, str]) -> list[Hardware]:
     """The processor, then each GPU that `environment` leaves visible."""
-    with Worker(_HOST, env=environment_without_secrets(environment)) as worker:
+    with surveyor(environment) as worker:
         return worker.call("inventory", timeout_s=_INVENTORY_S)
 
 
 def free_gpu_bytes(environment: Mapping[str, str]) -> int:
     """Of the first visible GPU."""
-    with Worker(_HOST, env=environment_without_secrets(environment)) as worker:
+    with surveyor(environment) as worker:
         return worker.call("free_gpu_bytes", timeout_s=_INVENTORY_S)
 
 
@@ -36,8 +40,8 @@ def crashed(how: str, hardware: Hardware | None) -> Evaluation:
 class Slot:
     """The harness has a process of its own, so the references' memory is free again for the final race."""
 
-    def __init__(self, aim: Aim, environment: Mapping[str, str]) -> None:
-        self.aim = aim
+    def __init__(self, destination: Destination, environment: Mapping[str, str]) -> None:
+        self.destination = destination
         self.environment = environment_without_secrets(environment)
         self._worker: Worker | None = None
         self._closed = False
@@ -47,7 +51,7 @@ class Slot:
         for _ in range(2):  # the first loss may be the machine's doing
             worker = self._ready()
             try:
-                arguments = problem, source, self.aim.device, self.aim.target
+                arguments = problem, source, self.destination.device, self.destination.target
                 return worker.call("evaluate", *arguments, timeout_s=_LIMIT_S)
             except WorkerDiedError as error:
                 how = str(error)
@@ -75,7 +79,7 @@ class Slot:
 
     def _forget_gpu(self) -> None:
         """A reference that failed there may have left a context in which every later one fails."""
-        if self.aim.device != "cpu":
+        if self.destination.device != "cpu":
             self.rest()
 
     def _ready(self) -> Worker:

@@ -1,4 +1,4 @@
-"""Looks at a Ray node's devices and compilers. Lives in a Worker, and spares it the harness's imports."""
+"""Looks at a machine's devices and compilers. Lives in a Worker, and spares it the harness's imports."""
 
 import torch
 
@@ -9,12 +9,13 @@ from autokernel.runtime.cuda_build import find_nvcc
 
 
 class Surveyor:
-    def processor(self) -> Hardware:
-        return describe_hardware(torch.device("cpu"))
+    def inventory(self) -> list[Hardware]:
+        """The processor, then each visible GPU."""
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+        return [describe_hardware(torch.device(name)) for name in ("cpu", *(f"cuda:{gpu}" for gpu in gpus))]
 
-    def gpus(self) -> list[Hardware]:
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        return [describe_hardware(torch.device("cuda", index)) for index in range(count)]
+    def free_gpu_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[0]
 
     def has_nvcc(self) -> bool:
         try:

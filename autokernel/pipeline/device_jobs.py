@@ -12,7 +12,7 @@ from autokernel.core.profile import Hardware, ModelIdentity, Placement, Profile
 from autokernel.core.progress import Progress
 from autokernel.core.race import ModelVerdict
 from autokernel.core.settings import Settings
-from autokernel.executor.interface import Aim, Executor, Job
+from autokernel.executor.interface import Destination, Executor, Job
 from autokernel.patch.folder import Files
 from autokernel.pipeline.assemble import Elite, assemble
 from autokernel.pipeline.verify import judge_kernels
@@ -26,7 +26,7 @@ class DeviceJobs:
         self.executor = executor
         self._model_path, self._placement = settings.model_path, settings.placement
         self._target, self._region = settings.target, settings.region
-        executor.aim(Aim(self._placement.device, settings.target, preferred))
+        executor.aim(Destination(self._placement.device, settings.target, preferred))
         self._tools: Job | None = Job(
             "Looking for compilers", _require_tools, (settings.backends, settings.target)
         )

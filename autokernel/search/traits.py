@@ -2,7 +2,8 @@
 
 import ast
 import re
-import warnings
+
+from autokernel.core.syntax import parse_or_error
 
 _NOT_CODE = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
 _SHARING = r"\b(ak\s*::|for_each\s*<|Sharing\s+\w+\s*=)\s*"
@@ -15,17 +16,9 @@ _TRITON = {"dot": "matrix products", "num_programs": "persistent grid"}
 _DEEPEST_LOOP = 2
 
 
-def _syntax_tree(source: str) -> ast.Module | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source.removeprefix("\ufeff"))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
-
-
 def traits_of(source: str) -> tuple[str, ...]:
-    tree = _syntax_tree(source)
-    if tree is None:
+    tree = parse_or_error(source)
+    if isinstance(tree, Exception):
         return ()
     nodes, traits = list(ast.walk(tree)), set[str]()
     docstrings = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
