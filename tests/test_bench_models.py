@@ -66,10 +66,11 @@ def test_the_page_keeps_its_text_and_a_failure_voids_the_mean(tmp_path):
     assert geometric_mean([good]) == pytest.approx(2)
     assert measured.over_onnx_runtime[0] == pytest.approx(0.8)
     file = tmp_path / "page.md"
-    file.write_text("Before\n<!-- bench models -->\nstale\n<!-- end of bench models -->\nAfter\n")
+    prose = "Between `<!-- bench models -->` and `<!-- end of bench models -->`\n"
+    file.write_text("Before\n<!-- bench models -->\nstale\n<!-- end of bench models -->\n" + prose)
     page.write_into(file, [good, ModelFigures(name="bad", outcome=r"It failed in \1.")])
     text = file.read_text()
-    assert text.startswith("Before\n") and text.endswith("After\n") and "stale" not in text
+    assert text.startswith("Before\n") and text.endswith(prose) and "stale" not in text
     assert "| 50% | 90% |" in text and r"No figure for bad: It failed in \1." in text
     assert "Geometric mean" not in text
 

@@ -20,7 +20,7 @@ _CONTENDERS = {
     "Patched": PATCHED,
 }
 _BEGIN, _END = "<!-- bench models -->", "<!-- end of bench models -->"
-_BLOCK = re.compile(f"{_BEGIN}.*?{_END}", re.DOTALL)
+_BLOCK = re.compile(f"^{_BEGIN}$.*?^{_END}$", re.DOTALL | re.MULTILINE)
 
 
 def markdown(models: Sequence[ModelFigures]) -> str:
