@@ -99,6 +99,15 @@ def test_elementary_functions_are_good_to_a_few_ulp(tmp_path):
     torch.testing.assert_close(actual, expected, rtol=4e-7, atol=1e-37, equal_nan=True)
 
 
+def test_a_nan_passes_through_either_side_of_a_maximum(tmp_path):
+    body = "return x.maximum(y), x.minimum(y), x.clamp(-1, 2), x.clamp(max=y), x.clamp(y, -y), x.relu()"
+    problem = write_problem(tmp_path, body, "randn(6, 1), randn(6)")
+    y = torch.tensor([-torch.inf, -2, 0, 3, torch.inf, torch.nan])
+    actual = load_candidate(tmp_path, Generator(problem, "cpp").source({}))(y[:, None], y)
+    expected = ModelFile(problem).build()(y[:, None], y)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize(
     ("body", "inputs", "cause"),
     [

@@ -84,6 +84,20 @@ def _mish(x: Expr) -> Expr:
 _elementwise("mish", _mish, only="float")
 
 
+@rule("clamp")
+def _clamp(_: Builder, result: Result, source: Operand, min: Any = None, max: Any = None) -> Definition:
+    kind = KINDS[result.dtype]
+
+    def define(point: Point) -> Expr:
+        value = element(source, point, kind)
+        for op, bound in (("maximum", min), ("minimum", max)):
+            if bound is not None:
+                value = apply(op, value, element(bound, point, kind))
+        return value
+
+    return define
+
+
 def _scaled_sum(op: str) -> None:
     @rule(op)
     def lower(_: Builder, result: Result, left: Any, right: Any, alpha: float = 1) -> Definition:

@@ -26,10 +26,11 @@ AK_INLINE T rounded(T product) {
   return product;
 }
 
+// Either NaN gives NaN. Where b is a constant, one instruction is left.
 template <class T>
-AK_INLINE T maximum(T a, T b) { return ((a > b) | (a != a)) ? a : b; }
+AK_INLINE T maximum(T a, T b) { return b != b ? b : b > a ? b : a; }
 template <class T>
-AK_INLINE T minimum(T a, T b) { return ((a < b) | (a != a)) ? a : b; }
+AK_INLINE T minimum(T a, T b) { return b != b ? b : b < a ? b : a; }
 
 AK_INLINE Vec abs(Vec x) { return Vec(Mask(x) & 0x7fffffff); }
 AK_INLINE Vec with_sign_of(Vec magnitude, Vec x) { return Vec(Mask(magnitude) | (Mask(x) & INT32_MIN)); }
