@@ -104,6 +104,15 @@ def test_a_hub_models_inputs_come_from_its_configuration(kind, settings, given, 
     torch.testing.assert_close(output_of(path)[0], expected[0])
 
 
+def test_init_replaces_a_hub_models_own_arguments(tmp_path, monkeypatch):
+    transformers.BertModel(transformers.BertConfig(**LAYERS, vocab_size=9)).save_pretrained("tiny")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = model_file("hf:~/tiny", "1x4", init="False, dtype='float64'")  # False: no pooler
+    output = output_of(path)
+    assert path.name == "tiny_model.py"
+    assert output.last_hidden_state.dtype == torch.float64 and output.pooler_output is None
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -116,6 +125,8 @@ def test_a_hub_models_inputs_come_from_its_configuration(kind, settings, given, 
         (["torch.nn:ReLU", "--input", "a=2", "--input", "2"], "a name of its own"),
         (["torch.nn:ReLU", "--input", "2", "--init", "width"], "literal arguments"),
         (["torch.nn:ReLU", "--input", "2", "--checkpoint", "absent.pt"], "absent.pt is not a file"),
+        (["gpt2"], "folder, hf:gpt2"),
+        (["timm/resnet18.a1_in1k", "--input", "2"], "folder, hf:timm/resnet18.a1_in1k"),
         (["hf:."], "no config.json"),
     ],
 )

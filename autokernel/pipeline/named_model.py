@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,20 +21,29 @@ def model_file(
     model: str, inputs: Sequence[str], init: str | None, checkpoint: Path | None, progress: Progress
 ) -> Path:
     """`model` if it is a model file already, or else a new file in the working folder."""
-    is_file = Path(model).is_file() or ":" not in model
-    if is_file and not (inputs or init or checkpoint):
+    has_flags = bool(inputs or init or checkpoint)
+    is_file = Path(model).is_file() or (model.endswith(".py") and ":" not in model)
+    if is_file and not has_flags:
         return Path(model).resolve()
+    is_bare = not is_file and ":" not in model
+    if is_bare and ("/" in model or not has_flags):  # so it cannot be a module either
+        raise SetupError(
+            f"{model} is not a file. Give the path of a Python file, package.module:Name, "
+            f"or for a Hugging Face repository or folder, hf:{model}"
+        )
     if checkpoint and not checkpoint.is_file():
         raise SetupError(f"--checkpoint {checkpoint} is not a file.")
     given, arguments = list(map(Input.parse, inputs)), _parse_init(init)
     if model.startswith("hf:") and not is_file:
+        location = os.path.expanduser(model.removeprefix("hf:"))  # a shell leaves a ~ after hf: alone
         with progress.step(f"Reading the configuration of {model}"), Worker(_HUB) as worker:
-            recipe = worker.call("recipe", model.removeprefix("hf:"), given, timeout_s=_HUB_LIMIT_S)
-        name = Path(model.removeprefix("hf:")).name
+            recipe = worker.call("recipe", location, given, timeout_s=_HUB_LIMIT_S)
+        name = Path(os.path.abspath(location)).name
     else:
-        recipe = _from_code(f"{model}:Model" if is_file else model, given)
+        recipe = _from_code(f"{model}:Model" if is_file or is_bare else model, given)
         name = recipe.module if recipe.builder == "Model" else recipe.builder
-    recipe = recipe.model_copy(update={"arguments": recipe.arguments + arguments, "checkpoint": checkpoint})
+    arguments = _merged(*recipe.arguments, *arguments)
+    recipe = recipe.model_copy(update={"arguments": arguments, "checkpoint": checkpoint})
     path = _write(re.sub(r"\W+", "_", name).strip("_").lower(), recipe.source())
     progress.note(f"The model file is {path.name}. To change its inputs, edit it and name it as the model.")
     return path
@@ -70,6 +80,17 @@ def _parse_init(text: str | None) -> tuple[str, ...]:
             f"--init {text} is not a list of literal arguments, like --init \"'resnet18', num_classes=10\"."
         ) from None
     return tuple(map(ast.unparse, (*call.args, *call.keywords)))
+
+
+def _merged(*arguments: str) -> tuple[str, ...]:
+    """In an order that Python takes. Of two values for one keyword, the later one holds."""
+    positional, keywords = [], {}
+    for argument in arguments:
+        if keyword := re.match(r"\w+=|\*\*.+", argument):
+            keywords[keyword[0]] = argument
+        else:
+            positional.append(argument)
+    return *positional, *keywords.values()
 
 
 def _write(name: str, source: str) -> Path:
