@@ -49,13 +49,15 @@ def connect_llms(settings: Settings, given: Budget) -> Llms:
         for name, price in prices.items()
         if name is not None
     }
+    some_priced = any(client.priced for client in by_name.values())
     for name, client in by_name.items():
         flag = "--price" if name == settings.llm else "--judge-price"
         # With one price known, the run would have a ceiling that the other model's calls slip under.
-        if not client.priced and (given.dollars is not None or any(each.priced for each in by_name.values())):
+        if not client.priced and (given.dollars is not None or some_priced):
+            advice = "Start" if some_priced else "Leave --dollars out, or start"
             raise SetupError(
-                f"The price of {name} is unknown, so --dollars could not be kept. Leave --dollars out, "
-                f"or start the session with {flag} IN,OUT in dollars per million input and output tokens."
+                f"The price of {name} is unknown, so --dollars could not be kept. "
+                f"{advice} the session with {flag} IN,OUT in dollars per million input and output tokens."
             )
     clients = {role: by_name[settings.llm_for(role) or ""] for role in get_args(Role)}
     return Llms(clients, sum(client.check() for client in by_name.values()))
@@ -63,7 +65,7 @@ def connect_llms(settings: Settings, given: Budget) -> Llms:
 
 def with_backends(settings: Settings, named: Sequence[Backend], executor: Executor) -> Settings:
     """With none named: the language of the user's kernel, or else all that the device can run."""
-    on_gpu = settings.device.startswith("cuda") or (settings.device == "auto" and executor.has_gpu)
+    on_gpu = _resolved(settings.device, executor).startswith("cuda")
     if not named and settings.start_from:
         named = [name for name, sign in _SIGNS.items() if re.search(sign, settings.start_from)][:1] or ["cpp"]
     if not named and (on_gpu or settings.target):
@@ -77,9 +79,7 @@ def with_backends(settings: Settings, named: Sequence[Backend], executor: Execut
 
 
 def announce(settings: Settings, limits: Budget, executor: Executor, progress: Progress) -> None:
-    device = settings.placement.device
-    if device == "auto":
-        device = "cuda" if executor.has_gpu else "cpu"
+    device = _resolved(settings.placement.device, executor)
     progress.note(f"Model: {settings.model_path}")
     if is_patched(settings.model_path):
         progress.note("The file is already patched. The original model is optimized, and is the baseline.")
@@ -113,6 +113,12 @@ def announce_profile(profile: Profile, progress: Progress) -> None:
     )
     for note in profile.notes:
         progress.note(note)
+
+
+def _resolved(device: str, executor: Executor) -> str:
+    if device == "auto":
+        return "cuda" if executor.has_gpu else "cpu"
+    return device
 
 
 def _tell_pair(settings: Settings) -> str:
