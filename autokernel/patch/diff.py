@@ -9,10 +9,10 @@ from pathlib import Path
 
 from autokernel.core.errors import SetupError
 from autokernel.patch.edit import edited_source, is_patched
-from autokernel.patch.folder import Files, folder_name
+from autokernel.patch.folder import SUBSTITUTES, Files, folder_name
 
 # What an older patch may have that a new one lacks. Any other file in its folder is the user's.
-_GENERATED = re.compile(r"(graph_\w+|substitutes|kernels/\w+)\.py|runtime/.+")
+_GENERATED = re.compile(rf"(graph_\w+|kernels/\w+)\.py|{re.escape(SUBSTITUTES)}|runtime/.+")
 
 
 def patch_root(model_path: Path) -> Path:

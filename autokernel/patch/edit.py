@@ -12,19 +12,13 @@ _MARKER = "# Added by autokernel."
 _FOLDER_NAMES = re.compile(rb"(?<=Its kernels are in )\w+(?=/;)|(?<=with_name\(.)\w+(?=.\) / .load\.py)")
 
 
-def read_source(model_path: Path) -> bytes:
-    if not model_path.is_file():
-        raise SetupError(f"{model_path} is not a file. Give the path of a Python file that defines Model.")
-    return model_path.read_bytes()
-
-
 def is_patched(model_path: Path) -> bool:
-    return _MARKER.encode() in read_source(model_path)
+    return _MARKER.encode() in model_path.read_bytes()
 
 
 def edited_source(model_path: Path) -> bytes:
     """The file with ASCII lines inserted where `Model` is complete. No other byte changes."""
-    source = read_source(model_path)
+    source = model_path.read_bytes()
     if is_patched(model_path):  # it may have been renamed since
         return _FOLDER_NAMES.sub(folder_name(model_path).encode(), source)
     try:
