@@ -4,6 +4,7 @@ import math
 import pytest
 import torch
 from capture_models import Function, capture_module
+from torch import nn
 
 from autokernel.capture.replay import Replay
 
@@ -178,3 +179,23 @@ def test_torch_s_attention_module_is_no_opaque_operator(need_weights):
     assert not kinds(graph, "_native_multi_head_attention")
     with torch.no_grad():
         torch.testing.assert_close(replay(graph), [result for result in model(x) if result is not None])
+
+
+def test_a_group_norm_after_attention_over_pixels_is_captured():
+    class Attended(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = nn.Conv2d(3, 8, 3, padding=1), nn.Conv2d(8, 8, 3)
+            self.norm, self.mix = nn.GroupNorm(2, 8), nn.Linear(8, 8)
+
+        def forward(self, x):
+            x = self.first(x)
+            tokens = self.mix(self.norm(x.flatten(2)).transpose(1, 2))
+            x = (tokens.transpose(1, 2).reshape(x.shape) + x) / 2
+            return self.last(self.norm(x))
+
+    model, x = Attended(), torch.randn(1, 3, 4, 4)
+    [graph], notes = capture_module(model, x)
+    with torch.no_grad():
+        torch.testing.assert_close(replay(graph), [model(x)], check_stride=True)
+    assert not notes

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from autokernel.capture.entries import Entries
-from autokernel.capture.layout import channels_last
+from autokernel.capture.layout import channels_last, copying_for_group_norms, returning_like
 from autokernel.capture.lowering import UnfaithfulError, inline_constants, require_own_storage, results
 from autokernel.capture.model_file import ModelFile, as_call
 from autokernel.capture.neutral import devices, even_out
@@ -54,6 +54,12 @@ class CapturedGraph:
 
     def is_fixed(self, node: fx.Node) -> bool:
         return self.kinds[node] in ("weight", "constant")
+
+
+class _OtherLayoutError(UnfaithfulError):
+    def __init__(self, real: Sequence[object]) -> None:
+        super().__init__("its ATen form lays a result out differently")
+        self.real = real
 
 
 class Capture(NamedTuple):
@@ -145,10 +151,22 @@ def _capture_graph(key: str, recording: Recording, weight_names: Mapping[int, st
         for node, tensor in zip(placeholders, recording.calls[0], strict=True)
     ]
 
-    def checked(variant: fx.Graph) -> CapturedGraph:
+    def replayed(variant: fx.Graph) -> CapturedGraph:
         captured = _describe(key, variant, recording, hints)
-        _replay_and_compare(captured, recording.dynamo_graph)
+        try:
+            _replay_and_compare(captured, recording.dynamo_graph)
+        except _OtherLayoutError as error:
+            if not (mended := returning_like(variant, error.real)):
+                raise
+            captured = _describe(key, mended, recording, hints)
+            _replay_and_compare(captured, recording.dynamo_graph)
         return captured
+
+    def checked(variant: fx.Graph) -> CapturedGraph:
+        if copying := copying_for_group_norms(variant):
+            with contextlib.suppress(RuntimeError):
+                return replayed(variant)
+        return replayed(copying or variant)
 
     # Some operators refuse another layout; such a graph keeps its own.
     with contextlib.suppress(RuntimeError, ValueError, UnfaithfulError):
@@ -228,14 +246,14 @@ def _replay_and_compare(captured: CapturedGraph, dynamo_graph: fx.GraphModule) -
     for ours, theirs in zip(actual, expected, strict=True):
         if ours is not theirs and not _resembles(ours, theirs):
             raise UnfaithfulError("its ATen form gives other results")
+        if isinstance(ours, torch.Tensor) and not same_layout(ours, theirs):
+            raise _OtherLayoutError(expected[: len(captured.record.outputs)])
 
 
 def _resembles(ours: object, theirs: object) -> bool:
     if not (isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor)):
         return isinstance(ours, int) and isinstance(theirs, int) and ours == theirs
-    if not same_layout(ours, theirs):
-        return False
-    if (ours.dtype, ours.device) != (theirs.dtype, theirs.device):
+    if (ours.shape, ours.dtype, ours.device) != (theirs.shape, theirs.dtype, theirs.device):
         return False
     if not (theirs.is_floating_point() or theirs.is_complex()) or not theirs.numel():
         return torch.equal(ours, theirs)

@@ -23,7 +23,7 @@ class Hub:
         self._title = f"hf:{name}"
         self._absent: dict[str, str] = {}  # why, by file
         self._location = f"str({path_expression(Path(name))})" if Path(name).is_dir() else repr(name)
-        with user_code(Path(self._title), "reading its configuration"):
+        with user_code(Path(self._title), "reading its configuration or importing its library"):
             config = self._read("config.json")
             if config is None and (unet := self._read("unet/config.json")):
                 return self._diffusers(unet, 'subfolder="unet"')

@@ -1,6 +1,7 @@
 """Puts the activations of 2-D and 3-D convolutions in channels-last order, which their kernels want."""
 
 import copy
+from collections.abc import Sequence
 
 import torch
 from torch import fx
@@ -41,6 +42,47 @@ def channels_last(original: fx.Graph, for_gpu: bool) -> fx.Graph | None:
     return graph
 
 
+def copying_for_group_norms(original: fx.Graph) -> fx.Graph | None:
+    """A copy in which each group norm reads a copy in the traced layout. None if there is no group norm.
+
+    With a batch of one, the real stride of the batch axis can differ from the traced one. ATen then takes a
+    channels-last tensor for neither layout, and only `group_norm`, not `native_group_norm`, mends that.
+    """
+    if not original.find_nodes(op="call_function", target=aten.native_group_norm.default):
+        return None
+    graph = copy.deepcopy(original)
+    for node in graph.find_nodes(op="call_function", target=aten.native_group_norm.default):
+        source = node.all_input_nodes[0]
+        with value(source).fake_mode:  # type: ignore[attr-defined]
+            _read_copy(node, source, _format_of(value(source)) or torch.contiguous_format)
+    return graph
+
+
+def returning_like(original: fx.Graph, real: Sequence[object]) -> fx.Graph | None:
+    """A copy whose results lie in memory as the `real` ones do, which a trace can get wrong.
+
+    None if a copy of a result could be told from it.
+    """
+    graph = copy.deepcopy(original)
+    returned = [(ours, theirs) for ours, theirs in zip(results(graph), real, strict=True) if ours is not None]
+    own = [
+        (ours, theirs)
+        for ours, theirs in returned
+        if isinstance(theirs, torch.Tensor) and base(ours).op != "placeholder"
+    ]
+    if not own or len(returned_memory(graph)) < len(returned):
+        return None
+    with value(own[0][0]).fake_mode:  # type: ignore[attr-defined]
+        for ours, theirs in own:
+            _restore(graph.output_node(), ours, theirs)
+    return graph
+
+
+def _format_of(tensor: torch.Tensor) -> torch.memory_format | None:
+    formats = torch.contiguous_format, _FORMATS.get(tensor.dim())
+    return next((each for each in formats if each and tensor.is_contiguous(memory_format=each)), None)
+
+
 def _is_image_convolution(node: fx.Node) -> bool:
     return op_name(node) == "convolution" and value(node).dim() in _FORMATS
 
@@ -51,9 +93,15 @@ def _propagate(node: fx.Node) -> None:
             wanted = _FORMATS.get(value(source).dim())
             if wanted and not value(source).is_contiguous(memory_format=wanted):
                 _read_copy(node, source, wanted)
-    elif node.target in (aten.view.default, aten._unsafe_view.default) and not _can_view(node):
+    elif _refuses_its_operand(node):
         _read_copy(node, node.all_input_nodes[0], torch.contiguous_format)
     evaluate(node)
+
+
+def _refuses_its_operand(node: fx.Node) -> bool:
+    if node.target is aten.native_group_norm.default:
+        return _format_of(value(node.all_input_nodes[0])) is None
+    return node.target in (aten.view.default, aten._unsafe_view.default) and not _can_view(node)
 
 
 def _can_view(node: fx.Node) -> bool:

@@ -33,10 +33,8 @@ def recall(session: Session, progress: Progress) -> None:
         if (recollection := _recollect(session, front, known))
     }
     session.record(Recalled(hotspots=found))
-    if found:
-        progress.note(
-            f"Earlier sessions know {len(found)} of these hotspots. Their kernels are checked again."
-        )
+    if winners := sum(each.winner is not None for each in found.values()):
+        progress.note(f"Earlier sessions left kernels for {winners} of these hotspots, to be checked again.")
 
 
 def remember(session: Session, progress: Progress) -> None:

@@ -20,7 +20,8 @@ def outcome(session: Session) -> str:
     if any(each.evaluation and not each.evaluation.ran for each in session.ledger.candidates.values()):
         return "The CUDA kernels were compiled, but not run. On that GPU, resume checks and times them."
     if not fronts:
-        return "The model has no region that a kernel could replace."
+        notes = session.profile.notes if session.profile else ()
+        return "\n".join(["Found no region that a kernel could replace.", *notes])
     return "No correct kernel was found."
 
 
