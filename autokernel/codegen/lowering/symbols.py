@@ -9,6 +9,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.functions import FloorDiv
@@ -64,6 +65,10 @@ class Symbols:
 
     def sizes(self, values: Sequence[Any]) -> tuple[int, ...]:
         return tuple(map(self.size, values))
+
+    def kept_open(self) -> contextlib.AbstractContextManager[object]:
+        """Before torch 2.13, the C++ form of operators such as matmul asks for sizes as plain numbers."""
+        return enable_python_dispatcher() if self.environment else contextlib.nullcontext()
 
     def choosing_an_algorithm(self) -> contextlib.AbstractContextManager[object]:
         """What torch asks of the sizes in order to pick one of its kernels does not bind ours."""

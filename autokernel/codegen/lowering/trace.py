@@ -70,7 +70,7 @@ def lower(path: Path, for_gpu: bool, at_fixed_sizes: bool = False) -> Lowered:
     }
     state = {name: fake for name, (fake, _) in weights.items()}
     try:
-        with torch.no_grad(), fake_mode, tracer:
+        with torch.no_grad(), symbols.kept_open(), fake_mode, tracer:
             results = torch.func.functional_call(
                 model, state, tuple(fake for fake, _ in inputs), tie_weights=False
             )
@@ -138,7 +138,8 @@ class _Tracer(TorchDispatchMode):
             with self:  # inside a decomposition, composite operators arrive whole
                 return func.decompose(*args, **kwargs)
         name = func.overloadpacket.__name__
-        with self._symbols.choosing_an_algorithm() if name == "convolution" else contextlib.nullcontext():
+        has_algorithms = name in ("convolution", "pow")
+        with self._symbols.choosing_an_algorithm() if has_algorithms else contextlib.nullcontext():
             results = func(*args, **kwargs)
         if func._schema.is_mutable:
             self._require_own_tensor(name, args[0])
