@@ -67,14 +67,17 @@ class Executable:
     def __call__(self, inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]) -> list[Any]:
         return self.run(self.bind(weights), inputs)
 
-    def bind(self, weights: Sequence[torch.Tensor], ask_gpu: bool = False) -> "Binding":
-        """With `ask_gpu`, weights on a GPU are sampled too if they were packed. That waits for the GPU."""
+    def bind(self, weights: Sequence[torch.Tensor], on_gpu: bool = False) -> "Binding":
+        """With `on_gpu`, the binding's watch samples the packed weights there. Its caller has to ask it."""
         key = tuple(map(id, weights))
         binding = self._bindings.get(key)
-        if binding is None or not binding.watch.unchanged(weights, ask_gpu):
+        if binding is None or not binding.watch.unchanged(weights):
             del binding  # so that old and new packed weights are not held together
-            binding = self._bind(key, weights, ask_gpu)
+            binding = self._bind(key, weights, on_gpu)
         return binding
+
+    def unbind(self, weights: Sequence[torch.Tensor]) -> None:
+        self._bindings.pop(tuple(map(id, weights)), None)
 
     def run(self, binding: "Binding", inputs: Sequence[torch.Tensor]) -> list[Any]:
         values = binding.constants.copy()
@@ -87,18 +90,18 @@ class Executable:
                 del values[name]
         return [values[name] for name in self.program.outputs]
 
-    def _bind(self, key: tuple[int, ...], weights: Sequence[torch.Tensor], ask_gpu: bool) -> "Binding":
+    def _bind(self, key: tuple[int, ...], weights: Sequence[torch.Tensor], on_gpu: bool) -> "Binding":
         with self._lock, torch.no_grad():
-            if key in self._bindings and self._bindings[key].watch.unchanged(weights, ask_gpu):
+            if key in self._bindings and self._bindings[key].watch.unchanged(weights):
                 return self._bindings[key]
             self._bindings.pop(key, None)
-            watch = Watch(weights, [weights[position] for position in self._packed] if ask_gpu else [])
+            watch = Watch(weights, [weights[position] for position in self._packed] if on_gpu else [])
             # Aliases keep the memory alive but not the parameters, whose end frees the binding.
             aliases = dict(zip(self.program.weights, (weight.detach() for weight in weights), strict=True))
             values = aliases.copy()
             for stage in self._prepare:
                 stage.bind({})(values)
-            if ask_gpu:  # the next call may come on another stream
+            if on_gpu:  # the next call may come on another stream
                 torch.cuda.current_stream().synchronize()
             prepared = {name: values[name] for name in self._prepared_names}
             constants = (shared(prepared, weights) if self._shares_prepared else prepared) | aliases

@@ -52,6 +52,7 @@ class GraphProgram:
         self._replayers: weakref.WeakKeyDictionary[Binding, dict[Sizes, Replayer]] = (
             weakref.WeakKeyDictionary()
         )
+        self._sizes: list[int] | None = None  # their places among the arguments
         self._last_sharing: tuple[list[int], bool] = [], False
 
     @property
@@ -97,13 +98,15 @@ class GraphProgram:
             list(map(values.__getitem__, self._weights)),
         )
         gpu = _gpu_of(values) if self._may_use_gpu else None
+        if self._sizes is None:
+            self._sizes = [place for place, value in enumerate(values) if type(value) is int]
         self._may_use_gpu = gpu is not None  # a graph's fingerprint holds the kind of its devices
         outputs: Sequence[Any]
         if gpu is None:
             outputs = self._executable(inputs, weights)
         else:
             with torch.cuda.device(gpu):  # statements that make a tensor make it on the current GPU
-                sizes = tuple(each for each in values if type(each) is int)
+                sizes = tuple(map(values.__getitem__, self._sizes))
                 outputs = self._run_on_gpu(gpu, inputs, weights, sizes)
         return tuple([None if place is None else outputs[place] for place in self._results])
 
@@ -115,7 +118,27 @@ class GraphProgram:
         if self._unbuilt:
             build_together(self._unbuilt, gpu)
             self._unbuilt = []
-        binding = self._executable.bind(weights, ask_gpu=True)
+        outputs = self._run_unless_stale(gpu, inputs, weights, sizes)
+        if outputs is None:
+            self._executable.unbind(weights)
+            outputs = self._run_bound(self._executable.bind(weights, on_gpu=True), gpu, inputs, sizes)
+        return outputs
+
+    def _run_unless_stale(
+        self, gpu: torch.device, inputs: list[Any], weights: list[Any], sizes: Sizes
+    ) -> Sequence[Any] | None:
+        binding = self._executable.bind(weights, on_gpu=True)
+        run, samples = (
+            functools.partial(self._run_bound, binding, gpu, inputs, sizes),
+            binding.watch.gpu_samples,
+        )
+        if self.writes_to_arguments:  # it cannot be run again
+            return run() if samples.unchanged() else None
+        return samples.beside(run)
+
+    def _run_bound(
+        self, binding: Binding, gpu: torch.device, inputs: list[Any], sizes: Sizes
+    ) -> Sequence[Any]:
         launch = functools.partial(self._executable.run, binding)
         replayers = self._replayers.setdefault(binding, {})
         if sizes not in replayers:

@@ -1,12 +1,16 @@
 """Notices changed weights. Samples catch writes that leave no version, as those through `.data`."""
 
+import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 
 from . import memory, native
+
+Launched = TypeVar("Launched")
 
 _SAMPLES_PER_WEIGHT = 8
 _version_of = operator.attrgetter("_version")
@@ -30,15 +34,12 @@ class Watch:
         self._has_version = [not weight.is_inference() for weight in weights]
         self._samples = native.table([number for weight in weights for number in _sample_spans(weight)])
         self._marks, self._checksum = self._read_marks(weights), self._read_samples()
-        self._gpu_samples = DeviceSamples([weight for weight in packed if weight.is_cuda])
+        self.gpu_samples = DeviceSamples([weight for weight in packed if weight.is_cuda])
 
-    def unchanged(self, weights: Sequence[torch.Tensor], ask_gpu: bool) -> bool:
+    def unchanged(self, weights: Sequence[torch.Tensor]) -> bool:
+        """As far as the host can tell."""
         # Addresses first: the samples of a weight that has moved may lie in freed memory.
-        return (
-            self._read_marks(weights) == self._marks
-            and self._read_samples() == self._checksum
-            and (not ask_gpu or self._gpu_samples.unchanged())
-        )
+        return self._read_marks(weights) == self._marks and self._read_samples() == self._checksum
 
     def _read_marks(self, weights: Sequence[torch.Tensor]) -> tuple[int, list[int], list[int]]:
         versions = map(_version_of, itertools.compress(weights, self._has_version))
@@ -57,10 +58,27 @@ class DeviceSamples:
         self._seen = self._read()
 
     def unchanged(self) -> bool:
+        """Waits for the device."""
         return self._seen is None or torch.equal(self._seen, self._read())  # type: ignore[arg-type]
+
+    def beside(self, launch: Callable[[], Launched]) -> Launched | None:
+        """Samples on another stream while what `launch` starts is running. None if a weight had changed."""
+        if self._seen is None:
+            return launch()
+        earlier_work = torch.cuda.Event()
+        earlier_work.record()
+        launched = launch()
+        with torch.cuda.stream(_side_stream(self._runs[0].device)):
+            earlier_work.wait()
+            return launched if self.unchanged() else None
 
     def _read(self) -> torch.Tensor | None:
         return torch.cat(self._runs).cpu() if self._runs else None
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def _sample_spans(weight: torch.Tensor) -> list[int]:
