@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from autokernel.agents.builtin import BuiltinJudge
 from autokernel.agents.diagnosis import bottlenecks, evidence_text
+from autokernel.agents.diagnosis.counters import findings
 from autokernel.cli.main import app
 from autokernel.core.measurement import Counters
 from autokernel.core.metrics import CHIP_METRICS, METRICS
@@ -76,6 +77,19 @@ def test_diagnose_reads_a_report_and_refuses_other_files(tmp_path):
     for path, words in ((__file__, "cannot read"), (tmp_path, "is not a file")):
         refusal = CliRunner().invoke(app, ["diagnose", str(path)])
         assert refusal.exit_code == 2 and words in refusal.stderr
+
+
+def from_an_h100(name):
+    """What `collect` kept for a generated kernel in bf16, with ncu 2025.3."""
+    return ncu.parse_table((HERE / "measure_files" / "h100" / f"{name}.csv").read_text())
+
+
+def test_a_kernel_that_streams_is_bound_by_device_memory():
+    (launch,) = from_an_h100("softmax_triton")
+    assert launch.metrics.keys() == set(METRICS.values())
+    assert launch.metrics[METRICS["bytes_read"]] == pytest.approx(2 * 4096 * 4096, rel=0.01)
+    (finding,) = findings([launch])
+    assert "bandwidth of device memory" in finding.text
 
 
 def with_fake_ncu(tmp_path, manner):

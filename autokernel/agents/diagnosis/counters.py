@@ -193,7 +193,8 @@ class Launch:
                 "Keep more in flight: wider loads, several issued before their first use, more stages.",
             )
         elif self.bound == "memory":
-            level = self.busiest(_LEVELS) or "dram"
+            # L2's own figure is higher even where data only passes through it, to and from device memory.
+            level = "dram" if self["dram"] >= 0.95 * self["memory"] else self.busiest(_LEVELS) or "dram"
             yield Finding(
                 "bandwidth",
                 "memory",
