@@ -184,11 +184,11 @@ def test_offsets_pass_two_to_the_31(tmp_path, interpreter):
 
 
 @pytest.mark.parametrize("name", ["batched_matmul", "masked_attention"])
-def test_tf32_is_used_only_where_the_settings_allow_it(name, tmp_path):
+def test_tf32_is_used_only_where_the_settings_allow_it(name, tmp_path, monkeypatch):
     path = write_family(tmp_path, name)
     assert "tf32" not in Generator(path, "triton").source({})
-    with torch.backends.flags(fp32_precision="tf32"):
-        assert "ieee" not in Generator(path, "triton").source({})
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert "ieee" not in Generator(path, "triton").source({})
 
 
 def test_an_overlapping_launch_must_wait_for_its_inputs(tmp_path, compiler):
