@@ -18,6 +18,7 @@ from autokernel.harness.compare import leaves
 from autokernel.harness.evaluate import Harness
 from autokernel.harness.memory import moved
 from autokernel.harness.reference import Reference
+from autokernel.harness.tf32 import tf32_matmuls
 from autokernel.runtime import triton_build
 from autokernel.runtime.chip import gpu_target
 from autokernel.sandbox.worker import WorkerError
@@ -184,11 +185,11 @@ def test_offsets_pass_two_to_the_31(tmp_path, interpreter):
 
 
 @pytest.mark.parametrize("name", ["batched_matmul", "masked_attention"])
-def test_tf32_is_used_only_where_the_settings_allow_it(name, tmp_path, monkeypatch):
+def test_tf32_is_used_only_where_the_settings_allow_it(name, tmp_path):
     path = write_family(tmp_path, name)
     assert "tf32" not in Generator(path, "triton").source({})
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert "ieee" not in Generator(path, "triton").source({})
+    with tf32_matmuls(True):
+        assert "ieee" not in Generator(path, "triton").source({})
 
 
 def test_an_overlapping_launch_must_wait_for_its_inputs(tmp_path, compiler):
