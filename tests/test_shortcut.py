@@ -2,12 +2,15 @@
 
 import gc
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from autokernel.runtime.entry import trace
+from autokernel.runtime.steady import SteadyGuards
 
 
 class Scaled(nn.Module):
@@ -82,6 +85,73 @@ def test_a_change_is_traced_again(change):
     for _ in range(2):
         assert torch.equal(call(x), model(x))
     assert wrapped == [True, False, True, False]
+
+
+class Nested(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 3), nn.LeakyReLU(0.1), Scaled(), nn.LayerNorm(3))
+        self.factors = [2.0]
+
+    def forward(self, x):
+        return self.layers(x) * self.factors[0]
+
+
+class Doubling(nn.LeakyReLU):
+    def forward(self, x):
+        return 2 * x
+
+
+DEEP_CHANGES = {
+    "a setting": lambda model: setattr(model.layers[1], "negative_slope", 0.9),
+    "a submodule": lambda model: model.layers.__setitem__(1, nn.Tanh()),
+    "one more submodule": lambda model: model.layers.append(nn.Tanh()),
+    "a class": lambda model: setattr(model.layers[1], "__class__", Doubling),
+    "an instance's forward": lambda model: setattr(model.layers[0], "forward", torch.sin),
+    "all attributes": lambda model: setattr(model.layers[1], "__dict__", vars(nn.LeakyReLU(0.9))),
+    "a parameter": lambda model: setattr(model.layers[0], "bias", None),
+    "a parameter's shape": lambda model: setattr(model.layers[2].linear.bias, "data", torch.ones(1)),
+    "a list's item": lambda model: model.factors.__setitem__(0, 5.0),
+    "a lost submodule": lambda model: model.layers.__delitem__(3),
+}
+
+
+@pytest.mark.parametrize("change", DEEP_CHANGES)
+def test_a_change_behind_skipped_guards_is_noticed(change):
+    model, x = Nested(), torch.randn(8, 3)
+    call, wrapped = traced(model)
+    before = [call(x) for _ in range(3)][-1]
+    DEEP_CHANGES[change](model)
+    for _ in range(3):
+        assert torch.equal(call(x), model(x))
+    assert not torch.equal(before, model(x))
+    assert wrapped == [True, False, False] * 2
+
+
+def test_the_guards_of_plain_submodules_are_skipped_until_one_changes():
+    model, x = Nested(), torch.randn(8, 3)
+    call, _ = traced(model)
+    call(x)
+    whole_checks = []
+    with mock.patch.object(
+        SteadyGuards, "snapshot", autospec=True, side_effect=SteadyGuards.snapshot
+    ) as taken:
+        for step in range(4):
+            if step == 2:
+                model.layers[0].note = "no guard reads this"
+            call(x)
+            whole_checks.append(taken.call_count)
+    assert whole_checks == [1, 1, 2, 2]
+    assert any(source.endswith("['layers']._modules['0']") for source in taken.call_args[0][0]._skipped)
+
+
+def test_a_dispatch_mode_is_noticed():
+    call, wrapped = traced(Nested())
+    for _ in range(3):
+        call(torch.randn(8, 3))
+    with FlopCounterMode(display=False):
+        call(torch.randn(8, 3))
+    assert wrapped.count(False) == 2
 
 
 def test_a_stance_of_the_compiler_is_obeyed():

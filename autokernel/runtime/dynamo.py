@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .shortcut import Shortcut, dynamo_is_idle, latest_shortcut
+from .shortcut import Shortcut, Snapshots, dynamo_is_idle, latest_shortcut
 from .varying import Groups, marked
 
 GraphFunction = Callable[..., Any]
@@ -35,10 +35,11 @@ class Traced:
         groups: Groups,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        snapshots: Snapshots,
     ) -> Any:
         shortcut = self._shortcut
         arguments = {"forward": forward, "groups": groups, "args": args, "kwargs": kwargs}
-        if shortcut and dynamo_is_idle() and shortcut.holds(arguments):
+        if shortcut and dynamo_is_idle() and shortcut.holds(arguments, snapshots):
             return shortcut.run(forward, groups, *args, **kwargs)
         # Marks for the profiler would stay in the bytecode.
         plain = torch._dynamo.config.patch(record_runtime_overhead=False) if self._is_new else nullcontext()
@@ -47,7 +48,7 @@ class Traced:
         self._is_new = False
         with suppress(AttributeError):  # a torch that hides these is only slower
             if dynamo_is_idle():
-                self._shortcut = latest_shortcut(self._entry, self._whole_graphs)
+                self._shortcut = latest_shortcut(self._entry, self._whole_graphs, list(snapshots))
         return result
 
     def _compile_graph(self, graph_module: torch.fx.GraphModule, example_inputs: list[Any]) -> GraphFunction:

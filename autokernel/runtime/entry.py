@@ -10,6 +10,7 @@ import torch
 
 from .dynamo import DynamoBackend, Traced
 from .fingerprint import call_signature
+from .shortcut import Snapshots
 from .varying import Axes, Groups, find_varying, tensors_by_path, tokens_in_rows
 
 
@@ -19,8 +20,8 @@ class EntryCall(NamedTuple):
     signature: str  # the same whether an input comes by position or by keyword
     groups: Groups
 
-    def through(self, traced: Traced, forward: Callable[..., Any]) -> Any:
-        return traced(forward, self.groups, self.args, self.kwargs)
+    def through(self, traced: Traced, forward: Callable[..., Any], snapshots: Snapshots) -> Any:
+        return traced(forward, self.groups, self.args, self.kwargs, snapshots)
 
 
 def read_call(
@@ -49,6 +50,7 @@ def trace(
     """`module.forward` under Dynamo, with no gate. `note` gets the signature of each call."""
     forward, parameters = module.forward, inspect.signature(module.forward)
     entries: dict[Hashable, Traced] = {}
+    snapshots: Snapshots = {}
 
     @functools.wraps(forward)  # `generate()` reads the signature
     def traced(*args: Any, **kwargs: Any) -> Any:
@@ -59,6 +61,6 @@ def trace(
             note(call.signature)
             if call.signature not in entries:
                 entries[call.signature] = Traced(backend)
-            return call.through(entries[call.signature], forward)
+            return call.through(entries[call.signature], forward, snapshots)
 
     return traced

@@ -22,6 +22,7 @@ from .importable import make_importable
 from .kernel_set import KernelSet
 from .miss import Miss, MissWarning
 from .pickling import reduce_gate
+from .shortcut import Snapshots
 from .varying import tokens_in_rows
 
 _first_call = threading.RLock()
@@ -78,6 +79,7 @@ class Gate:
         self._hook_watch: HookWatch | None = None  # made later: a deep copy's model is not whole yet
         self._parameters = inspect.signature(forward)
         self._untraceable: dict[Hashable, Miss] = {}
+        self._snapshots: Snapshots = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -166,7 +168,7 @@ class Gate:
 
     def _call_entry(self, entry: Traced, call: EntryCall) -> Any:
         try:
-            return call.through(entry, self.original)
+            return call.through(entry, self.original, self._snapshots)
         except torch._dynamo.exc.TorchDynamoException as error:
             if self.kernels.record.graphs:  # running the model again would repeat their effects
                 raise

@@ -1,0 +1,99 @@
+"""Answers most of Dynamo's guards on a model by the versions of its dictionaries, in far fewer reads."""
+
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+Arguments = dict[str, Any]
+Check = Callable[[Arguments], bool]
+
+_MODEL = "L['forward'].__self__"
+# While a snapshot holds, these cannot come out differently.
+_SETTLED = {
+    *("TYPE_MATCH", "ID_MATCH", "EQUALS_MATCH", "TRUE_MATCH", "FALSE_MATCH", "NONE_MATCH", "NOT_NONE"),
+    *("DICT_CONTAINS", "DICT_LENGTH", "TENSOR_MATCH", "DIMENSION_DYNAMIC_MARKING_GUARD"),
+}
+_IMMUTABLE = (types.NoneType, bool, int, float, str)
+
+
+class SteadyGuards:
+    """Splits one trace's guards into those that a `Snapshot` vouches for, and the rest."""
+
+    def __init__(self, root: Any) -> None:
+        self._modules: list[str] = []
+        self._dictionaries: list[str] = []
+        self._parameters: list[str] = []
+        self._skipped: set[str] = set()
+        for argument in root.get_child_managers():
+            for manager in argument.get_child_managers():
+                if manager.get_source() == _MODEL:
+                    self._visit(manager)
+        self._check_rest: Check = root.clone_manager(self._is_kept).check
+        lists = (f"[{', '.join(each)}]" for each in (self._modules, self._dictionaries, self._parameters))
+        self._watched = compile(", ".join(lists), "<guards>", "eval")
+
+    def snapshot(self, arguments: Arguments) -> "Snapshot":
+        return Snapshot(self._check_rest, *eval(self._watched, {"L": arguments}))
+
+    def _is_kept(self, manager: Any) -> bool:
+        return manager.get_source() not in self._skipped
+
+    def _visit(self, manager: Any) -> bool:
+        """Whether all of its guards can be skipped."""
+        kind, source = manager.get_type_of_guarded_value(), manager.get_source()
+        if kind is dict:
+            way = "DictGetItemGuardAccessor"
+            if not source.endswith(".__dict__"):
+                self._dictionaries.append(source)
+        elif issubclass(kind, torch.nn.Module):
+            way = "GetGenericDictGuardAccessor"
+            self._modules.append(source)
+        elif kind is torch.nn.Parameter:
+            way = None
+            self._parameters.append(source)
+        elif kind in _IMMUTABLE:
+            way = None
+        else:
+            return False
+        settled = [type(guard).__name__ in _SETTLED for guard in manager.get_leaf_guards()]
+        settled += [accessor == way and self._visit(child) for accessor, child in _children(manager)]
+        if all(settled):
+            self._skipped.add(source)
+        return all(settled)
+
+
+def _children(manager: Any) -> Iterator[tuple[str, Any]]:
+    for accessor, child in zip(manager.get_accessors(), manager.get_child_managers(), strict=True):
+        yield type(accessor).__name__, child
+    for pair in getattr(manager, "get_key_value_managers", dict)().values():
+        yield from (("DictGetItemGuardAccessor", child) for child in pair if child is not None)
+
+
+class Snapshot:
+    """Of one model, which it keeps alive. Take it before the whole guards are checked."""
+
+    def __init__(
+        self, check_rest: Check, modules: list[Any], dictionaries: list[Any], parameters: list[Any]
+    ) -> None:
+        self.check_rest, self._modules, self._dictionaries = check_rest, modules, dictionaries
+        self._parameters = list({id(each): each for each in parameters}.values())  # it refuses repeats
+        self._layouts = torch._C._dynamo.guards.TensorGuards(
+            *self._parameters, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+        self._marks = self._read()
+
+    def unchanged(self) -> bool:
+        return self._read() == self._marks and self._layouts.check(*self._parameters)
+
+    def _read(self) -> tuple[object, ...]:
+        version: Any = torch._C._dynamo.guards.dict_version
+        return (
+            # The guards on inputs go on using the dispatch state of the last whole check.
+            torch._C._dispatch_tls_local_include_set().raw_repr(),
+            torch._C._dispatch_tls_local_exclude_set().raw_repr(),
+            list(map(type, self._modules)),
+            list(map(version, map(vars, self._modules))),
+            list(map(version, self._dictionaries)),
+        )
