@@ -47,6 +47,29 @@ def test_default_and_random_schedules_are_right(name, tmp_path):
         assert_computes_the_problem(path, generator.source(choices))
 
 
+@pytest.mark.parametrize(("product", "lanes"), [("self.a(x)", 16), ("self.a(x)", 4), ("x @ self.b", 8)])
+def test_narrow_weights_give_the_same_bits_whatever_they_hold(product, lanes, tmp_path):
+    init = "self.a, self.b = nn.Linear(300, 210), nn.Parameter(randn(300, 210))"
+    path = write_problem(tmp_path, f"return {product}", "randn(13, 300)", init)
+    assert "pack_narrow" not in Generator(path, "cpp").source({})
+    path.write_text(path.read_text() + "\nFITS_BFLOAT16 = ['a.weight', 'b']\n")
+    generator, file = Generator(path, "cpp"), ModelFile(path)
+    sources = [with_lanes(generator.source(c), lanes) for c in ({}, {"matmul0.weights": "wide"})]
+    assert ["pack_narrow" in source for source in sources] == [True, False]
+    kernels, state = [load_candidate(tmp_path, source) for source in sources], file.build().state_dict()
+    rounded = {name: weight.bfloat16().float() for name, weight in state.items()}
+    mixed = copy.deepcopy(rounded)
+    mixed["a.weight"][-1, -1] = mixed["b"][-1, -1] = 1 + 2**-23
+    x, results = file.inputs()[0], []
+    x[:, -1] = 1e4
+    for weights in (state, rounded, mixed):
+        for kernel in kernels:
+            kernel.load_state_dict(weights)
+        narrow, wide = (kernel(x) for kernel in kernels)
+        assert torch.equal(narrow, wide) and not any(torch.equal(wide, other) for other in results)
+        results.append(wide)
+
+
 @pytest.mark.parametrize(
     "lanes", sorted({4, 8, 16} - {vector_unit()[0]})
 )  # the test above has the native one

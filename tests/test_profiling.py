@@ -5,10 +5,13 @@ import pytest
 import torch
 from capture_models import Function, capture_module
 
+from autokernel.capture.problem_file import write_problems
 from autokernel.capture.regions import cut_regions
+from autokernel.capture.tensors import fits_bfloat16
 from autokernel.core.errors import SetupError
 from autokernel.core.profile import Ceilings, Placement, Profile
 from autokernel.core.progress import Progress
+from autokernel.harness.draws import Example
 from autokernel.profiling.cost import Cost, region_cost, roofline
 from autokernel.profiling.profile import identify, profile_model
 from autokernel.profiling.profiler import Profiler
@@ -91,6 +94,21 @@ def test_attention_with_grouped_keys_counts_every_query_head():
 
     (graph,), _ = capture_module(Function(function), torch.randn(1, 4, 5, 8), torch.randn(1, 2, 7, 8))
     assert sum(region_cost(region).flops for region in cut_regions(graph)) == 2 * 2 * 4 * 5 * 7 * 8
+
+
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16])
+def test_weights_that_fit_bfloat16_are_named_and_lower_the_floor(saved_as, tmp_path):
+    model = Function(lambda self, x: self.linear(x)).to(saved_as).float()
+    (graph,), _ = capture_module(model, torch.randn(2, 4))
+    (region,) = cut_regions(graph)
+    assert region_cost(region).weight_bytes == 16 * saved_as.itemsize + 4 * 4
+    source = write_problems([region], tmp_path, 0)[region.id].path.read_text()
+    assert ("FITS_BFLOAT16 = ['w1']" in source) == (saved_as == torch.bfloat16)
+
+
+def test_redrawn_weights_fit_bfloat16_in_part_if_the_real_ones_do():
+    other = Example(torch.randn(64, 64).bfloat16().float()).as_other_weight(torch.Generator())
+    assert fits_bfloat16(other[:32]) and fits_bfloat16(other[:, :32]) and not fits_bfloat16(other[32:, 32:])
 
 
 def test_weights_come_from_memory_once_the_model_outgrows_the_cache():

@@ -1,6 +1,7 @@
 """Captures a model's graphs as statements, and makes sure that those reproduce them."""
 
 import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +29,7 @@ from autokernel.capture.simplify import (
     written_arguments,
 )
 from autokernel.capture.symbols import inline_sizes, sizes_named, sizes_read
-from autokernel.capture.tensors import spec_of
+from autokernel.capture.tensors import fits_bfloat16, spec_of
 from autokernel.capture.variation import Probe
 from autokernel.core.graph import Graph, Statement, TensorSpec
 from autokernel.runtime.entry import trace
@@ -51,6 +52,13 @@ class CapturedGraph:
         """Arguments that the graph is free to write to."""
         named = zip(self.record.arguments, self.calls[call], strict=True)
         return [snapshot(tensor) if name in self.record.written else tensor for name, tensor in named]
+
+    @functools.cached_property
+    def narrow_weights(self) -> set[fx.Node]:
+        """Those of which a product on the CPU need read only half the bytes."""
+        given = zip(self.kinds, self.calls[0], strict=False)
+        weights = [(node, real) for node, real in given if self.kinds[node] == "weight" and not self.for_gpu]
+        return {node for node, real in weights if fits_bfloat16(real)}
 
     def is_fixed(self, node: fx.Node) -> bool:
         return self.kinds[node] in ("weight", "constant")

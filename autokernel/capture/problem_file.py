@@ -78,6 +78,8 @@ def _source(
     inputs = [*region.inputs, *region.rulers]
     constants = [f"DYNAMIC_DIMS = {region.dynamic_dims}"] * bool(region.dynamic_dims)
     constants += ["SHARES_WEIGHTS = True"] * (shares_weights and bool(region.weights))
+    narrow = [f"w{n}" for n, node in enumerate(region.weights) if node in region.graph.narrow_weights]
+    constants += [f"FITS_BFLOAT16 = {narrow}"] * bool(narrow)
     return problem_source(
         name=region.name,
         definitions="\n".join(["import torch\n\naten = torch.ops.aten", *constants]),

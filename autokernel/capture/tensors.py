@@ -8,6 +8,8 @@ import torch
 
 from autokernel.core.graph import TensorSpec
 
+_PIECE_ELEMENTS = 1 << 16
+
 
 def spec_of(tensor: torch.Tensor) -> TensorSpec:
     dtype = str(tensor.dtype).removeprefix("torch.")
@@ -22,6 +24,16 @@ def without_overlap(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.contiguous()
         extent += (size - 1) * stride
     return tensor
+
+
+def fits_bfloat16(tensor: object) -> bool:
+    """Whether it is an fp32 matrix on the CPU that bfloat16 would hold exactly, as one saved in that type."""
+    if not (isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.layout == torch.strided):
+        return False
+    if tensor.dtype != torch.float32 or tensor.dim() != 2 or not tensor.numel():
+        return False
+    pieces = tensor.detach().view(torch.int32).split(1 + _PIECE_ELEMENTS // tensor.shape[1])
+    return not any((piece & 0xFFFF).any() for piece in pieces)
 
 
 def content_hash(tensor: torch.Tensor) -> str:

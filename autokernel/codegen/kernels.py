@@ -32,6 +32,7 @@ class Tensor:
     strides: tuple[int, ...]
     dtype: torch.dtype = torch.float32
     role: Literal["input", "weight", "computed"] = "computed"
+    fits_bfloat16: bool = False  # of an fp32 weight as it was captured; other values may take its place
 
     @property
     def size(self) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from autokernel.capture.tensors import fits_bfloat16
 from autokernel.runtime.memory import span
 
 Distribution = Callable[[Sequence[int], torch.Generator], torch.Tensor]
@@ -49,7 +50,11 @@ class Example:
         if self.is_mask or not weight.is_floating_point():
             return weight
         factors = torch.rand(weight.shape, generator=random).add_(0.5)
-        return factors.mul_(weight if weight.any() else 0.25).to(weight.dtype)
+        other = factors.mul_(weight if weight.any() else 0.25).to(weight.dtype)
+        if fits_bfloat16(weight):  # a kernel may have a path for such values, and needs one for the others
+            for half in (other[: len(other) // 2], other[:, : other.shape[1] // 2]):
+                half.copy_(half.bfloat16())
+        return other
 
     def _resample(self, shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
         return self.tensor.take(torch.randint(self.tensor.numel(), shape, generator=random))

@@ -30,7 +30,7 @@ def region_cost(region: Region) -> Cost:
     written = sum(distinct_bytes(value(node)) for node in region.outputs)
     return Cost(
         flops=sum(map(_flops, region.operators)),
-        weight_bytes=sum(read[node] for node in region.weights),
+        weight_bytes=sum(read[node] >> (node in region.graph.narrow_weights) for node in region.weights),
         activation_bytes=sum(read[node] for node in region.inputs) + written,
         arithmetic=_arithmetic(max(region.operators, key=_flops)),
     )

@@ -9,6 +9,7 @@ from torch.utils.flop_counter import flop_registry
 
 from autokernel.capture.model_file import ModelFile
 from autokernel.capture.placement import resolve
+from autokernel.capture.tensors import fits_bfloat16
 from autokernel.core.profile import Ceilings, Placement
 from autokernel.harness.memory import tensors_in
 from autokernel.harness.precision import LightDispatchMode, tf32_operators
@@ -58,6 +59,8 @@ def model_floor_ms(
     with torch.no_grad(), _Meter(tensors_in([inputs, model.state_dict()])) as meter:
         outputs = tensors_in(model(*inputs))
     written = sum(distinct_bytes(y) for y in outputs if y.untyped_storage().data_ptr() not in meter.read)
+    for weight in filter(fits_bfloat16, model.parameters()):
+        meter.read[weight.untyped_storage().data_ptr()] //= 2
     # A processor's ceiling is that of fp32, which its 16-bit instructions can pass.
     flops = meter.flops if device.type == "cuda" or meter.dtype == "float32" else 0
     cost = Cost(flops, 0, sum(meter.read.values()) + written, meter.dtype)

@@ -7,7 +7,7 @@ from autokernel.codegen.cpp.convolutions import printer as convolutions
 from autokernel.codegen.cpp.lines import LinePlan, as_lines, line_knobs, line_plan, print_lines
 from autokernel.codegen.cpp.maps import map_knobs, print_map
 from autokernel.codegen.cpp.products import print_pack, print_product, product_kind
-from autokernel.codegen.cpp.schedule import Plan, contraction_knobs, plan_for
+from autokernel.codegen.cpp.schedule import Plan, contraction_knobs, narrowing_knob, plan_for
 from autokernel.codegen.cpp.step import joined
 from autokernel.codegen.kernels import Contraction, Kernel, Map, Pack, Tensor
 from autokernel.core.knob import Choices, Knob
@@ -18,6 +18,12 @@ def knobs(kernels: Sequence[Kernel], shares_weights: bool = False) -> list[Knob]
         knob
         for prefix, kernel in _contractions(kernels)
         for knob in _knobs_of(kernel, prefix, shares_weights)
+    ]
+    packs = {kernel.target: kernel for kernel in kernels if isinstance(kernel, Pack)}
+    found += [
+        narrowing_knob(kernel, packs[kernel.right], prefix, shares_weights)
+        for prefix, kernel in _contractions(kernels)
+        if kernel.right in packs and not as_lines(kernel)
     ]
     found += convolutions.knobs(kernels, shares_weights)
     if any(isinstance(kernel, Map) for kernel in kernels):
@@ -39,7 +45,7 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices) -> Printed:
             return print_map(kernel, position, choices)
         plan = plans[kernel.target]
         if isinstance(kernel, Pack):
-            return print_pack(kernel, position, plan.tile_vectors)
+            return print_pack(kernel, position, plan.tile_vectors, plan.narrow)
         assert isinstance(kernel, Contraction)
         return (
             print_lines(position, plan)

@@ -7,7 +7,9 @@ from autokernel.codegen.cpp.step import Step, flat, plan_argument, plan_struct
 from autokernel.codegen.kernels import Contraction, Pack, reads
 from autokernel.codegen.rewrite import substitution
 from autokernel.codegen.rows import runs_along
-from autokernel.codegen.size import Size
+from autokernel.codegen.size import Size, ceil_div
+
+_FEWEST_LANES = 4
 
 
 def product_kind(kernel: Contraction) -> str:
@@ -15,10 +17,11 @@ def product_kind(kernel: Contraction) -> str:
     return "attention" if kernel.softmax else "matmul"
 
 
-def print_pack(kernel: Pack, position: int, vectors: int) -> Printed:
+def print_pack(kernel: Pack, position: int, vectors: int, narrow: bool = False) -> Printed:
     step = Step(f"pack{position}", reads(kernel), kernel.target)
     batches, depth, columns = kernel.target.shape
-    step.add_buffer(flat(kernel.target.name, batches * depth * padded_columns(columns, vectors)))
+    flags = ceil_div(columns, vectors * _FEWEST_LANES) if narrow else 0
+    step.add_buffer(flat(kernel.target.name, batches * depth * padded_columns(columns, vectors) + flags))
     if not runs_along(kernel.body, kernel.column) and runs_along(kernel.body, kernel.depth):
         packer, axes = "pack_transposed", {kernel.column: "column", kernel.depth: "k"}
     else:
@@ -28,6 +31,9 @@ def print_pack(kernel: Pack, position: int, vectors: int) -> Printed:
         {kernel.batch: "batch", **axes}, lambda: f"return {emitter.vector(kernel.body)};"
     )
     call = f"{packer}<{vectors}>(step, {kernel.target.name}, {batches}, {depth}, {columns}, {value});"
+    if narrow:
+        form = f"{vectors}, {str(packer != 'pack').lower()}"
+        call = f"pack_narrow<{form}>(step, {kernel.target.name}, {depth}, {columns}, {value});"
     return step.ending_in(call, kernel)
 
 
@@ -57,8 +63,8 @@ def print_product(kernel: Contraction, position: int, plan: Plan) -> Printed:
         "Vec result",
     )
     arguments += ["finish", *plan_argument(plan_name, constants)]
-    masked = ", true" if softmax and softmax.masked else ""
-    return step.ending_in(f"{kind}<{plan_name}{masked}>(step, {', '.join(arguments)});", kernel)
+    variant = ", true" if (softmax.masked if softmax else plan.narrow) else ""
+    return step.ending_in(f"{kind}<{plan_name}{variant}>(step, {', '.join(arguments)});", kernel)
 
 
 def _constants(kernel: Contraction, plan: Plan) -> dict[str, int]:

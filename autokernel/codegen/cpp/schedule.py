@@ -1,17 +1,18 @@
 """The schedules that the search may try on this processor, and how a choice becomes tile sizes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
-from autokernel.codegen.kernels import Contraction
+from autokernel.codegen.kernels import Contraction, Pack
 from autokernel.codegen.rewrite import MAX_LANES
-from autokernel.codegen.size import Size, ceil_div
+from autokernel.codegen.size import Size, ceil_div, varies
 from autokernel.core.knob import Choices, Knob, knob
 
 SHARINGS = ("even", "dynamic", "serial")
 _FMA_LATENCY, _FMA_PORTS, _LOAD_PORTS = 4, 2, 2
 _TILES_OFFERED = 6
+_TILE_UNROLL = 4  # as in tile.h
 _MAX_TILE_ROWS, _MAX_TILE_VECTORS = 12, 8
 _BARE_ROWS, _FEW_ROWS, _MANY_ROWS = 2, 32, 240
 _ANY_SIZE = 3 << 20
@@ -53,6 +54,7 @@ class Plan:
     block_depth: int
     prefetch: bool
     sharing: str
+    narrow: bool = field(default=False, kw_only=True)  # whether the weights are packed by narrow.h
 
 
 def contraction_knobs(kernel: Contraction, prefix: str, shares_weights: bool) -> list[Knob]:
@@ -89,6 +91,16 @@ def contraction_knobs(kernel: Contraction, prefix: str, shares_weights: bool) ->
     return [*knobs, knob(prefix + "sharing", "threading", SHARINGS)]
 
 
+def narrowing_knob(kernel: Contraction, right: Pack, prefix: str, shares_weights: bool) -> Knob:
+    """Widening takes a share of the vector units, so it pays where the weights are the bound."""
+    values = ["wide"]
+    is_plain = kernel.batch.attr == kernel.segment.attr == 1 and not kernel.softmax
+    pairs_up = not varies(kernel.depth.attr) and kernel.depth.attr % _TILE_UNROLL == 0
+    if is_plain and pairs_up and right.body.op == "load" and right.body.attr.fits_bfloat16:
+        values.insert(0 if shares_weights or kernel.row.attr <= _FEW_ROWS else 1, "narrow")
+    return knob(prefix + "weights", "memory", values[:1] if shares_weights else values)
+
+
 def plan_for(kernel: Contraction, prefix: str, choices: Choices) -> Plan:
     tile_rows, tile_vectors = tile_of(choices[prefix + "tile"])
     depth = _largest(kernel.depth.attr)
@@ -100,6 +112,7 @@ def plan_for(kernel: Contraction, prefix: str, choices: Choices) -> Plan:
         block_depth=_even_block(depth, int(choices.get(prefix + "block_depth", depth)), 16),
         prefetch=choices.get(prefix + "prefetch") == "on",
         sharing=choices[prefix + "sharing"],
+        narrow=choices.get(prefix + "weights") == "narrow",
     )
 
 

@@ -46,6 +46,7 @@ def lower(path: Path, for_gpu: bool, at_fixed_sizes: bool = False) -> Lowered:
     real_weights = model.state_dict()
     builder = Builder(for_gpu, real_weights)
     tracer = _Tracer(builder, symbols)
+    narrow = getattr(file.module, "FITS_BFLOAT16", ())
 
     def declare(
         name: str, real: torch.Tensor, role: Literal["input", "weight"], layout: Layout
@@ -55,7 +56,7 @@ def lower(path: Path, for_gpu: bool, at_fixed_sizes: bool = False) -> Lowered:
         with fake_mode:
             fake = torch.empty_strided(*layout, dtype=real.dtype, device="cpu")
         shape, strides = map(symbols.sizes, layout)
-        return fake, tracer.bind(fake, Tensor(name, shape, strides, real.dtype, role))
+        return fake, tracer.bind(fake, Tensor(name, shape, strides, real.dtype, role, name in narrow))
 
     def runs_at(sizes: Mapping[str, int]) -> bool:
         return _runs_on(model, ((symbols.layout(at, sizes), x.dtype) for at, x in enumerate(real_inputs)))

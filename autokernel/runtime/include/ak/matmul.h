@@ -23,7 +23,8 @@ constexpr Index usual_rows() {
 // finish(batch, row, first_column, lanes, sum) receives each vector of the product.
 // Where sizes vary, make batches, rows, columns or depth plain members, and pass a `plan` that holds them.
 // Varying rows need one more constant, `usual_rows`, by which the prefetching is paced.
-template <class Plan, class Left, class Finish>
+// With NARROW, `packed` comes from pack_narrow, and block_depth is a multiple of TILE_UNROLL.
+template <class Plan, bool NARROW = false, class Left, class Finish>
 AK_INLINE void matmul(const Step& step, Left left, const float* packed, float* sums, Finish finish,
                       const Plan plan = {}) {
   constexpr int ROWS = Plan::tile_rows, VECTORS = Plan::tile_vectors;
@@ -32,7 +33,8 @@ AK_INLINE void matmul(const Step& step, Left left, const float* packed, float* s
   const Index panel_floats = Plan::segments * plan.depth * WIDTH;
   // The tiles of a block share the work of fetching the next piece of the packed matrix.
   constexpr Index TILES = ceil_div(least(Plan::block_rows, usual_rows<Plan>()), ROWS);
-  constexpr int AHEAD = Plan::prefetch ? ceil_div(WIDTH * 4, TILES) : 0;
+  constexpr int AHEAD = Plan::prefetch ? ceil_div(WIDTH * 4, TILES) : 0, HALF_AHEAD = ceil_div(AHEAD, 2);
+  const float* narrowed = packed + all_panels * panel_floats;
 
   const auto multiply_block = [&](Index batch, Index top, Index bottom, Index first_panel, Index panels) {
     const float* group = packed + (batch * all_panels + first_panel) * panel_floats;
@@ -40,14 +42,19 @@ AK_INLINE void matmul(const Step& step, Left left, const float* packed, float* s
       for (Index k = 0; k < plan.depth; k += Plan::block_depth) {
         const Index depth = least(Plan::block_depth, plan.depth - k), done = segment * plan.depth + k;
         const bool last_pass = done + depth == Plan::segments * plan.depth;
-        const float* next_pass = group + (last_pass ? panels * panel_floats : (done + depth) * WIDTH);
         for (Index panel = 0; panel < panels; ++panel) {
-          const float* piece = group + panel * panel_floats + done * WIDTH;
+          const bool is_narrow = NARROW && narrowed[first_panel + panel];
+          const float* next_pass = group + (last_pass ? panels * panel_floats : (done + depth) * WIDTH >> is_narrow);
+          const float* piece = group + panel * panel_floats + (done * WIDTH >> is_narrow);
           const char* next = (const char*)(panel + 1 < panels ? piece + panel_floats : next_pass);
           for (Index row = top, fetched = 0; row < bottom; row += ROWS, fetched += fetched < TILES - 1) {
             const auto rows = [=](int r) AK_LAMBDA { return left(batch, row + r, segment) + k; };
             float* target = sums + (row - top) * SUMS_STRIDE + panel * WIDTH;
             at_height<Plan>(least(ROWS, bottom - row), [&](auto height) AK_LAMBDA {
+              if constexpr (NARROW)
+                if (is_narrow)
+                  return tile<height, VECTORS, HALF_AHEAD, true>(rows, piece, depth, target, SUMS_STRIDE, done > 0,
+                                                                 next + fetched * depth * HALF_AHEAD);
               tile<height, VECTORS, AHEAD>(rows, piece, depth, target, SUMS_STRIDE, done > 0,
                                            next + fetched * depth * AHEAD);
             });

@@ -46,6 +46,7 @@ AK_INLINE void pack_transposed(const Step& step, float* packed, Index batches, I
 }
 
 constexpr int TILE_UNROLL = 4;
+typedef uint32_t Words __attribute__((vector_size(W * 4)));
 
 // Spelled out on x86, where GCC otherwise reloads operands and spills a tile that fills the register file.
 AK_INLINE Vec add_product(Vec total, Vec a, Vec b) {
@@ -59,7 +60,8 @@ AK_INLINE Vec add_product(Vec total, Vec a, Vec b) {
 
 // sums[ROWS][VECTORS * W] (+)= rows x panel. left(r) points to `depth` consecutive floats of row r; the rows
 // of `sums` are `sums_stride` floats apart. Meanwhile it fetches AHEAD bytes from `ahead` per step of depth.
-template <int ROWS, int VECTORS, int AHEAD = 0, class Left>
+// A NARROW panel is as narrow.h leaves it.
+template <int ROWS, int VECTORS, int AHEAD = 0, bool NARROW = false, class Left>
 __attribute__((noinline)) void tile(Left left, const float* panel, Index depth, float* sums, Index sums_stride,
                                     bool accumulate, const char* ahead = nullptr) {
   const float* column = left(0);
@@ -73,8 +75,12 @@ __attribute__((noinline)) void tile(Left left, const float* panel, Index depth, 
   }
   const auto multiply = [&](int k) AK_LAMBDA {
     Vec right[VECTORS];
+    if (NARROW && k % 2) asm("" : "+r"(panel));  // or GCC keeps the words in registers, and spills the tile
 #pragma GCC unroll 16
-    for (int v = 0; v < VECTORS; ++v) right[v] = load(panel + (k * VECTORS + v) * W);
+    for (int v = 0; v < VECTORS; ++v) {
+      right[v] = load(panel + ((k >> NARROW) * VECTORS + v) * W);
+      if (NARROW) right[v] = (Vec)(k % 2 ? (Words)right[v] << 16 : (Words)right[v] & 0xffff0000);
+    }
 #pragma GCC unroll 16
     for (int r = 0; r < ROWS; ++r) {
       const Vec broadcast = splat(column[offsets[r] + k]);
@@ -89,10 +95,10 @@ __attribute__((noinline)) void tile(Left left, const float* panel, Index depth, 
     for (int line = 0; line < TILE_UNROLL * AHEAD; line += 64) __builtin_prefetch(ahead + line, 0, 2);
 #pragma GCC unroll 16
     for (int k = 0; k < TILE_UNROLL; ++k) multiply(k);
-    column += TILE_UNROLL, panel += TILE_UNROLL * VECTORS * W, ahead += TILE_UNROLL * AHEAD;
+    column += TILE_UNROLL, panel += (TILE_UNROLL >> NARROW) * VECTORS * W, ahead += TILE_UNROLL * AHEAD;
   }
 #pragma GCC unroll 1
-  for (Index k = 0; k < depth % TILE_UNROLL; ++k, ++column, panel += VECTORS * W) multiply(0);
+  for (Index k = 0; !NARROW && k < depth % TILE_UNROLL; ++k, ++column, panel += VECTORS * W) multiply(0);
 #pragma GCC unroll 16
   for (int r = 0; r < ROWS; ++r)
 #pragma GCC unroll 16
