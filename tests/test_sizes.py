@@ -7,6 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from cuda_emulator import emulated, needs_nvcc
 from generator_cases import write_problem
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -23,6 +24,7 @@ from autokernel.harness.copies import joined
 from autokernel.harness.memory import moved
 from autokernel.runtime import Buffer, Kernel, Program, native, sizes
 from autokernel.runtime.chip import gpu_target
+from autokernel.runtime.cuda_build import build_cuda
 from autokernel.runtime.executable import Executable
 
 M, N = named("m", 4), named("n", 6)
@@ -152,7 +154,7 @@ def test_one_kernel_serves_every_size(name, tmp_path):
 
 
 QKV = "q, k, v = (f(x).unflatten(-1, (2, 16)).transpose(1, 2) for f in self.f); "
-TRITON_PROBLEMS = {
+GPU_PROBLEMS = {
     **PROBLEMS,
     "causal": (
         BOTH,
@@ -169,9 +171,9 @@ OTHER_CHOICES = {
 }
 
 
-@pytest.mark.parametrize("name", TRITON_PROBLEMS)
+@pytest.mark.parametrize("name", GPU_PROBLEMS)
 def test_one_triton_kernel_serves_every_size(name, tmp_path, interpreter):
-    file = ModelFile(varying_problem(tmp_path, *TRITON_PROBLEMS[name]))
+    file = ModelFile(varying_problem(tmp_path, *GPU_PROBLEMS[name]))
     source = Generator(file.path, "triton").source(OTHER_CHOICES.get(name, {}))
     longer = [4] if name == "images" else [3, 70]
     assert_serves_every_size(
@@ -179,16 +181,37 @@ def test_one_triton_kernel_serves_every_size(name, tmp_path, interpreter):
     )
 
 
+@needs_nvcc
+@pytest.mark.parametrize("name", GPU_PROBLEMS)
+def test_one_cuda_kernel_serves_every_size(name, tmp_path):
+    file = ModelFile(varying_problem(tmp_path, *GPU_PROBLEMS[name]))
+    source = Generator(file.path, "cuda").source(OTHER_CHOICES.get(name, {}) if name != "mlp" else {})
+    longer = [4] if name == "images" else [3, 70]
+    with emulated():
+        assert_serves_every_size(file, loaded(tmp_path, source), name, [1], [2, 3], [16, 17], longer, longer)
+
+
+@needs_nvcc
+def test_cuda_for_varying_sizes_compiles(tmp_path):
+    path = varying_problem(tmp_path, *GPU_PROBLEMS["causal"])
+    program = load_candidate(tmp_path, Generator(path, "cuda").source({})).program
+    binary = build_cuda(program.cuda_source, "sm_90")
+    for step in program.steps:
+        assert step.sizes
+        binary.check_signature(step.name, len(step.reads) + len(step.writes) + len(step.sizes))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", TRITON_PROBLEMS)
-def test_one_triton_kernel_serves_every_size_on_a_gpu(name, tmp_path):
-    file = ModelFile(varying_problem(tmp_path, *TRITON_PROBLEMS[name]))
-    source = Generator(file.path, "triton", gpu_target(torch.device("cuda"))).source({})
+@pytest.mark.parametrize("backend", ["triton", pytest.param("cuda", marks=needs_nvcc)])
+@pytest.mark.parametrize("name", GPU_PROBLEMS)
+def test_one_kernel_serves_every_size_on_a_gpu(name, backend, tmp_path):
+    file = ModelFile(varying_problem(tmp_path, *GPU_PROBLEMS[name]))
+    source = Generator(file.path, backend, gpu_target(torch.device("cuda"))).source({})
     assert_serves_every_size(file, loaded(tmp_path, source, "cuda"), name, [1], [15, 16, 17], [2, 67, 130])
 
 
 def test_a_triton_kernel_for_varying_sizes_compiles_once_and_ahead(tmp_path, compiler):
-    path = varying_problem(tmp_path, *TRITON_PROBLEMS["causal"])
+    path = varying_problem(tmp_path, *GPU_PROBLEMS["causal"])
     built = compiler("build_ahead", path, Generator(path, "triton").source({}), "sm_90")
     assert len(built) > 2 and all(is_same for _, is_same in built)
 

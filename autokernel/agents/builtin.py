@@ -8,7 +8,6 @@ from autokernel.agents.diagnosis import name_bottleneck, name_fault
 from autokernel.agents.mutation import Steering, proposals
 from autokernel.agents.roles import Attempt, Brief, Draft
 from autokernel.core.dialogue import Advice
-from autokernel.core.errors import UnsupportedError
 from autokernel.core.evaluation import Backend
 from autokernel.core.knob import Choices, Knob
 from autokernel.core.record import digest
@@ -25,13 +24,8 @@ class KernelSpace(Protocol):
 
 
 def _generator_for(brief: Brief) -> KernelSpace:
-    from autokernel.capture.model_file import ModelFile  # imports torch
-    from autokernel.codegen.generator import Generator
+    from autokernel.codegen.generator import Generator  # imports torch
 
-    if brief.backend == "cuda" and ModelFile(brief.hotspot.problem.path).dynamic_dims:
-        raise UnsupportedError(
-            "the generator writes CUDA for fixed shapes, and this problem has DYNAMIC_DIMS"
-        )
     return Generator(brief.hotspot.problem.path, brief.backend, brief.target)
 
 

@@ -34,7 +34,7 @@ class Generator:
         self._backend = backend
         self._printer = importlib.import_module(f"autokernel.codegen.{backend}.printer")
         self._target = (targets.find(target or "sm_90"),) if for_gpu else ()
-        self._lowered = lower(problem_path, for_gpu, at_fixed_sizes=backend == "cuda")
+        self._lowered = lower(problem_path, for_gpu)
         outgrows_cache = any(
             kernel.target.size > _CACHED_ELEMENTS and isinstance(kernel, Map)
             for kernel in self._lowered.kernels

@@ -6,6 +6,7 @@ import importlib
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -58,13 +59,25 @@ def _realigned(tensor: torch.Tensor, layout: Buffer) -> torch.Tensor:
     return memory.block(tensor).clone().as_strided(layout.shape, memory.strides_of(layout))
 
 
+def size_names(step: Launch | CudaLaunch, layouts: Sequence[Buffer]) -> list[str]:
+    in_layouts = (size for layout in layouts for size in sizes.sizes_of(layout))
+    return sizes.names_in([*step.grid, *step.sizes, *in_layouts])
+
+
+def _at_sizes(
+    step: Launch | CudaLaunch, layouts: Sequence[Buffer], known: dict[str, int]
+) -> tuple[tuple[int, ...], tuple[int, ...], list[Buffer]]:
+    """The grid, the sizes and the layouts."""
+    grid, arguments = (tuple(sizes.evaluate(each, known) for each in row) for row in (step.grid, step.sizes))
+    return grid, arguments, [sizes.at(layout, known) for layout in layouts]
+
+
 class TritonStep:
     """Called with a step's reads, and the values of `size_names`. Any values after those tell the device."""
 
     def __init__(self, step: Launch, layouts: Sequence[Buffer]) -> None:
         self.step, self.dtypes, self._layouts = step, [layout.dtype for layout in layouts], layouts
-        in_layouts = (size for layout in layouts for size in sizes.sizes_of(layout))
-        self.size_names = sizes.names_in([*step.grid, *step.sizes, *in_layouts])
+        self.size_names = size_names(step, layouts)
         self._at = functools.lru_cache(_MOST_SIZES)(self._resolve)
         self._built_ahead: dict[torch.device, tuple[cuda_driver.Launcher, list[int]] | None] = {}
 
@@ -90,11 +103,9 @@ class TritonStep:
             step.kernel.warmup(*self.dtypes, *arguments, grid=grid, **step.options)
 
     def _resolve(self, *values: int) -> tuple[_Operands, tuple[int, ...], tuple[int, ...]]:
-        step, known = self.step, dict(zip(self.size_names, values, strict=True))
-        grid, arguments = (
-            tuple(sizes.evaluate(each, known) for each in row) for row in (step.grid, step.sizes)
-        )
-        return _Operands(step.reads, [sizes.at(layout, known) for layout in self._layouts]), grid, arguments
+        known = dict(zip(self.size_names, values, strict=True))
+        grid, arguments, layouts = _at_sizes(self.step, self._layouts, known)
+        return _Operands(self.step.reads, layouts), grid, arguments
 
     def _built_for(self, device: torch.device) -> tuple[cuda_driver.Launcher, list[int]] | None:
         if device.type == "cuda" and device not in self._built_ahead:
@@ -149,14 +160,31 @@ class CudaStep:
         self._launchers[device](current_stream(device), step.grid, [*pointers, *step.sizes])
 
 
-GpuStep = TritonStep | CudaStep
+class VaryingCudaStep:
+    """Called as a TritonStep is. It keeps a CudaStep for each choice of sizes, and they share one binary."""
+
+    def __init__(self, step: CudaLaunch, layouts: Sequence[Buffer], source: str) -> None:
+        self.step, self.source, self._layouts = step, source, layouts
+        self.size_names = size_names(step, layouts)
+        self._at = functools.lru_cache(_MOST_SIZES)(self._resolve)
+
+    def __call__(self, *values: Any) -> Tensors:
+        return self._at(*values[len(self.step.reads) :][: len(self.size_names)])(*values)
+
+    def _resolve(self, *values: int) -> CudaStep:
+        known = dict(zip(self.size_names, values, strict=True))
+        grid, arguments, layouts = _at_sizes(self.step, self._layouts, known)
+        return CudaStep(replace(self.step, grid=grid, sizes=arguments), layouts, self.source)
+
+
+GpuStep = TritonStep | CudaStep | VaryingCudaStep
 
 
 def build_together(steps: Sequence[GpuStep], device: torch.device) -> None:
     """On all cores, for the current device. A step that fails here says why at its launch."""
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for step in {each.source: each for each in steps if isinstance(each, CudaStep)}.values():
-            pool.submit(step.binary, architecture_of(device))
+        for source in {each.source for each in steps if not isinstance(each, TritonStep)}:
+            pool.submit(build_cuda, source, architecture_of(device))
         if in_triton := [step for step in steps if isinstance(step, TritonStep)]:
             with importlib.import_module("triton").AsyncCompileMode(pool, ignore_errors=True):
                 for each in in_triton:

@@ -10,9 +10,9 @@ import torch
 
 from . import sizes
 from .build import BuildError, build
-from .gpu_steps import CudaStep, GpuStep, TritonStep, device_of
+from .gpu_steps import CudaStep, GpuStep, TritonStep, VaryingCudaStep, device_of, size_names
 from .native import address_of
-from .program import Buffer, Call, CudaLaunch, Kernel, Launch, Library, Program, Size, Step
+from .program import Buffer, Call, Kernel, Launch, Library, Program, Size, Step
 
 
 @dataclass(frozen=True)
@@ -116,13 +116,14 @@ def _link_step(program: Program, step: Step, rename: Callable[[str], str]) -> Li
     if missing := [name for name in (*step.reads, *step.writes) if name not in program.buffers]:
         raise ValueError(f"the program's buffers give no layout for {', '.join(missing)}")
     layouts = [program.buffers[name] for name in (*step.reads, *step.writes)]
-    if isinstance(step, CudaLaunch):
-        if any(sizes.names_in(sizes.sizes_of(each)) for each in layouts):
-            raise ValueError("a CUDA step cannot have buffers whose sizes vary")
-        return Library(CudaStep(step, layouts, program.cuda_source), reads, writes)
-    if isinstance(step, Launch):
-        launch = TritonStep(step, layouts)
-        return Library(launch, [*reads, *map(rename, launch.size_names)], writes)
+    if not isinstance(step, Kernel):
+        names = size_names(step, layouts)
+        launch: GpuStep
+        if isinstance(step, Launch):
+            launch = TritonStep(step, layouts)
+        else:
+            launch = (VaryingCudaStep if names else CudaStep)(step, layouts, program.cuda_source)
+        return Library(launch, [*reads, *map(rename, names)], writes)
     outer = functools.partial(sizes.renamed, rename=rename)
     layouts = [sizes.with_sizes(layout, outer) for layout in layouts]
     return NativeStep(_function(program, step), reads, writes, layouts, list(map(outer, step.sizes)))

@@ -54,11 +54,11 @@ class CudaLaunch:
     """
 
     name: str
-    grid: Sequence[int]
+    grid: Sequence[Size]
     block: Sequence[int]
     reads: Sequence[str]
     writes: Sequence[str]
-    sizes: Sequence[int] = ()
+    sizes: Sequence[Size] = ()
     shared_bytes: int = 0  # of dynamic shared memory
 
 

@@ -9,9 +9,11 @@ from autokernel.codegen.cuda.tiles import RESULT_PADDING, TilePrinter, source, w
 from autokernel.codegen.expr import make
 from autokernel.codegen.gpu.function import Function
 from autokernel.codegen.gpu.masks import mask_of, with_visible_keys
-from autokernel.codegen.gpu.splits import even_splits, power_of_two
+from autokernel.codegen.gpu.splits import even_splits, padded
 from autokernel.codegen.kernels import Attention, Map
+from autokernel.codegen.lowering.builder import require_fixed
 from autokernel.codegen.rewrite import substitution
+from autokernel.codegen.size import ceil_div
 from autokernel.core.errors import UnsupportedError
 from autokernel.core.knob import Choices, Knob, knob
 
@@ -23,9 +25,10 @@ _MIN_SPLIT_KEYS, _MAX_SPLITS = 128, 64
 
 
 def knobs(kernel: Attention, target: Target) -> list[Knob]:
+    require_fixed([kernel.depth.attr, kernel.column.attr], "attention heads")
     if kernel.column.attr > _MAX_COLUMNS:
         raise UnsupportedError(f"the CUDA generator does not support attention heads over {_MAX_COLUMNS}")
-    most = max(_WARP_ROWS, power_of_two(kernel.row.attr))
+    most = padded(kernel.row.attr)
     head_bytes = kernel.column.attr * kernel.values.attr.dtype.itemsize
     keys = (64, 32, 128) if head_bytes <= 128 else (64, 32) if head_bytes <= 256 else (32, 16)
     splits = [count for count in (1, 2, 4, 8, 16) if count * _MIN_SPLIT_KEYS // 2 <= kernel.key.attr]
@@ -33,7 +36,7 @@ def knobs(kernel: Attention, target: Target) -> list[Knob]:
     may_split = len(splits) > 1 and _starves(kernel, _WARP_ROWS, target)
     return [
         knob("block_rows", "compute", [min(count, most) for count in (64, 128, 32)]),
-        knob("block_keys", "memory", [min(count, max(16, power_of_two(kernel.key.attr))) for count in keys]),
+        knob("block_keys", "memory", [min(count, padded(kernel.key.attr)) for count in keys]),
         knob("splits", "threading", ["auto", *splits * may_split]),
         knob("hidden_keys", "compute", skips if mask_of(kernel) and kernel.key.attr > 64 else ["computed"]),
     ]
@@ -64,8 +67,8 @@ def print_attention(name: str, kernel: Attention, choices: Choices, target: Targ
         target.shared_bytes_per_multiprocessor // (shared_bytes(rows, block_keys) + _RESERVED_BYTES),
         _BUSY_WARPS * _WARP_ROWS // rows,
     )
-    fitting = target.multiprocessors * resident // _blocks(kernel, rows)
-    most = min(kernel.key.attr // _MIN_SPLIT_KEYS, _MAX_SPLITS) if _starves(kernel, rows, target) else 1
+    fitting = target.multiprocessors * resident // int(_blocks(kernel, rows))
+    most = min(int(kernel.key.attr) // _MIN_SPLIT_KEYS, _MAX_SPLITS) if _starves(kernel, rows, target) else 1
     steps = math.ceil(kernel.key.attr / block_keys)
     splits = even_splits(steps, min(fitting, most) if choices["splits"] == "auto" else int(choices["splits"]))
 
@@ -98,9 +101,9 @@ def print_attention(name: str, kernel: Attention, choices: Choices, target: Targ
 
 
 def _blocks(kernel: Attention, rows: int) -> int:
-    return kernel.batch.attr * math.ceil(kernel.row.attr / rows)
+    return kernel.batch.attr * ceil_div(kernel.row.attr, rows)
 
 
 def _starves(kernel: Attention, rows: int, target: Target) -> bool:
     """Whether the rows are too few to give every multiprocessor four warps."""
-    return _blocks(kernel, rows) * rows // _WARP_ROWS < 4 * target.multiprocessors
+    return int(_blocks(kernel, rows)) * rows // _WARP_ROWS < 4 * target.multiprocessors

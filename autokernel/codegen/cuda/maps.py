@@ -12,8 +12,9 @@ from autokernel.codegen.expr import Expr, make, reductions
 from autokernel.codegen.gpu.function import Function
 from autokernel.codegen.gpu.maps import sum_of_exponentials
 from autokernel.codegen.gpu.splits import power_of_two
-from autokernel.codegen.kernels import Map
+from autokernel.codegen.kernels import Map, varies_in_size
 from autokernel.codegen.rewrite import substitution
+from autokernel.codegen.size import ceil_div, varies
 from autokernel.core.knob import Choices, Knob, knob
 
 _BUSY_THREADS = 1024  # for each multiprocessor
@@ -48,10 +49,7 @@ def print_map(name: str, kernel: Map, choices: Choices, target: Target) -> Funct
     plan = _plan(kernel, stored, int(choices["packs"]), int(choices["threads"]), target)
     emitter = _TeamEmitter(kernel, plan)
     emitter.scopes[0].variables = {row: "row"}
-    emitter.emit(
-        f"const Team<Index{{{row.attr}}}, {plan.team}, {plan.block}, {plan.pieces}, {plan.slices}> team;",
-        "[[maybe_unused]] const Index row = team.row;",
-    )
+    emitter.emit(f"const {emitter.team(row.attr)};", "[[maybe_unused]] const Index row = team.row;")
     body = _in_fewer_passes(kernel.body, column) if plan.rereads else kernel.body
     address, body = stored.split(kernel.address), stored.split(body)
     share = emitter.function(
@@ -59,8 +57,8 @@ def print_map(name: str, kernel: Map, choices: Choices, target: Target) -> Funct
         {stored.chunk: "chunk"},
         lambda: f"if (inside) {emitter.store(stored, kernel.target, address, body)}",
     )
-    emitter.emit(f"team.for_each<{stored.chunk.attr}, {plan.unroll}>({share});")
-    blocks = math.ceil(row.attr * plan.pieces * plan.team * plan.slices / plan.block)
+    emitter.emit(f"{emitter.loop('for_each<', stored.chunk.attr, plan.unroll, share)};")
+    blocks = ceil_div(row.attr * plan.pieces, plan.block // (plan.team * plan.slices))
     return define(name, kernel, emitter, Shape(blocks, plan.block))
 
 
@@ -96,11 +94,11 @@ def _plan_rows(rows: int, longest: Packs, several_passes: bool, packs: int, bloc
 
 def _plan_columns(rows: int, chunks: int, terms: int, packs: int, block: int, busy: int) -> _Plan:
     """No thread needs another's columns. Where they are too few, slices of a block share the terms."""
-    steps = 1 if terms > 1 else max(1, min(packs, rows * chunks // busy))
+    steps = 1 if terms > 1 else max(1, min(packs, int(rows * chunks) // busy))
     narrowest = min(_MIN_TEAM, power_of_two(rows * chunks))
     slices = min(power_of_two(busy / (rows * chunks)), power_of_two(terms / 4), block // narrowest, 32)
     team = min(block // slices, power_of_two(chunks), max(power_of_two(chunks / steps), _MIN_TEAM))
-    return _Plan(team, block, steps, math.ceil(chunks / (team * steps)), slices)
+    return _Plan(team, block, steps, ceil_div(chunks, team * steps), slices)
 
 
 def _in_fewer_passes(body: Expr, column: Expr) -> Expr:
@@ -117,7 +115,24 @@ def _in_fewer_passes(body: Expr, column: Expr) -> Expr:
 class _TeamEmitter(CudaEmitter):
     def __init__(self, kernel: Map, plan: _Plan) -> None:
         super().__init__(pointers_of(kernel), may_approximate(kernel.target, kernel.body))
-        self._plan = plan
+        self._plan, self._varies = (
+            plan,
+            varies_in_size(kernel) or varies(*(axis.attr for axis in kernel.axes)),
+        )
+
+    def team(self, rows: int) -> str:
+        plan = self._plan
+        if self._varies:
+            return f"VaryingTeam<Index, {plan.team}, {plan.block}, {plan.slices}> team({rows}, {plan.pieces})"
+        return f"Team<Index{{{rows}}}, {plan.team}, {plan.block}, {plan.pieces}, {plan.slices}> team"
+
+    def loop(self, head: str, count: int, unroll: int, body: str) -> str:
+        """A call of the team's method. `head` runs up to the count among its template's arguments."""
+        return (
+            f"team.{head}{unroll}>({count}, {body})"
+            if self._varies
+            else f"team.{head}{count}, {unroll}>({body})"
+        )
 
     def reduce(self, expr: Expr) -> str:
         variable, terms = expr.args
@@ -129,6 +144,5 @@ class _TeamEmitter(CudaEmitter):
             variable, terms = packs.chunk, packs.of(packs.split(terms))
         name = self.fresh("k")
         term = self.function(f"Index {name}", {variable: name}, lambda: f"return {self.value(terms)};")
-        if expr.attr == "softmax":
-            return f"team.softmax<{variable.attr}, {unroll}>({term})"
-        return f"team.{method}<{expr.attr.capitalize()}, {variable.attr}, {unroll}>({term})"
+        head = "softmax<" if expr.attr == "softmax" else f"{method}<{expr.attr.capitalize()}, "
+        return self.loop(head, variable.attr, unroll, term)

@@ -9,8 +9,9 @@ from autokernel.codegen.cuda.tiles import RESULT_PADDING, TilePrinter, source
 from autokernel.codegen.gpu import library
 from autokernel.codegen.gpu.contractions import as_reductions
 from autokernel.codegen.gpu.function import Function, has_tensor_cores
-from autokernel.codegen.gpu.splits import even_splits, power_of_two
+from autokernel.codegen.gpu.splits import even_splits, padded
 from autokernel.codegen.kernels import Map, Product
+from autokernel.codegen.size import ceil_div
 from autokernel.core.knob import Choices, Knob, knob
 
 
@@ -71,7 +72,7 @@ def knobs(kernel: Product, target: Target, is_alone: bool) -> list[Knob]:
         knob(
             "block_depth",
             "memory",
-            [min(depth, max(16, power_of_two(kernel.depth.attr))) for depth in depths],
+            [min(depth, padded(kernel.depth.attr)) for depth in depths],
         ),
         knob("stages", "memory", (3, 4, 2)),
         knob("splits", "threading", ["auto", *splits * (len(splits) > 1)]),
@@ -119,8 +120,8 @@ def print_product(name: str, kernel: Product, choices: Choices, target: Target) 
 
 
 def _blocks(kernel: Product, tile: _Tile) -> int:
-    across = math.ceil(kernel.column.attr / (tile.width // len(kernel.rights)))
-    return kernel.batch.attr * math.ceil(kernel.row.attr / tile.rows) * across
+    across = ceil_div(kernel.column.attr, tile.width // len(kernel.rights))
+    return kernel.batch.attr * ceil_div(kernel.row.attr, tile.rows) * across
 
 
 def _result_bytes(tile: _Tile) -> int:
@@ -129,7 +130,7 @@ def _result_bytes(tile: _Tile) -> int:
 
 def _automatic_splits(kernel: Product, tile: _Tile, target: Target) -> int:
     """Enough to give every multiprocessor eight warps."""
-    warps = _blocks(kernel, tile) * tile.warps_down * tile.warps_across
+    warps = int(_blocks(kernel, tile)) * tile.warps_down * tile.warps_across
     return max(
-        1, min(8 * target.multiprocessors // warps, kernel.depth.attr // _MIN_SPLIT_DEPTH, _MAX_SPLITS)
+        1, min(8 * target.multiprocessors // warps, int(kernel.depth.attr) // _MIN_SPLIT_DEPTH, _MAX_SPLITS)
     )

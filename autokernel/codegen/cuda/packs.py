@@ -7,7 +7,6 @@ load, checked      gain a last argument where they stood in a branch, which says
 """
 
 import functools
-import math
 from collections.abc import Sequence
 
 from autokernel.codegen import index
@@ -40,7 +39,7 @@ class Packs:
             return None
         first = index.dot([address, self.lane], [1, -1])
         terms, constant = index.terms_of(first)
-        return first if math.gcd(constant, *(factor for _, factor in terms)) % self.lanes == 0 else None
+        return first if all(n % self.lanes == 0 for n in (constant, *dict(terms).values())) else None
 
     def of(self, expr: Expr) -> Expr:
         """The pack of a split expression."""

@@ -11,7 +11,7 @@ from autokernel.core.errors import UnsupportedError
 from autokernel.core.knob import Choices, Knob
 
 _OLDEST_FOR_TILES = 80  # which brought cp.async and mma.m16n8k16
-_HEADERS = {"attention": "ak::attention<", "matmul": "ak::matmul<", "team": "Team<"}
+_HEADERS = {"attention": "ak::attention", "matmul": "ak::matmul", "team": "Team<"}
 _CUDA = Language(
     maps.knobs, matmul.knobs, attention.knobs, maps.print_map, matmul.print_product, attention.print_attention
 )

@@ -17,6 +17,7 @@ from autokernel.codegen.gpu.maps import step
 from autokernel.codegen.gpu.splits import Partials
 from autokernel.codegen.kernels import Attention, Map, Product
 from autokernel.codegen.rewrite import substitution
+from autokernel.codegen.size import varies
 
 RESULT_PADDING = 8  # floats after each row of Results in tile.cuh
 
@@ -117,15 +118,20 @@ class TilePrinter:
         sizes = {"rows": kernel.row.attr, "columns": kernel.column.attr, "depth": kernel.depth.attr}
         down = step(kernel.address, kernel.column) != 1 and step(kernel.address, kernel.row) == 1
         common = {"lanes": self._packs.lanes, "finish_down": down, "shared_bytes": shape.shared_bytes}
+        constants = {**sizes, **plan, **common}
+        varying = {key: constants.pop(key) for key, size in list(constants.items()) if varies(size)}
         members = [
             f"using Element = {_element_type(kernel.operands[0].attr.dtype)};",
             f"using Index = {index_type(kernel)};",
+            *(f"Index {key};" for key in varying),
             *(
                 f"static constexpr {'bool' if type(size) is bool else 'Index'} {key} = {str(size).lower()};"
-                for key, size in {**sizes, **plan, **common}.items()
+                for key, size in constants.items()
             ),
         ]
-        self._emitter.emit(f"ak::{function}<{name}_plan>({', '.join(self._lambdas)});")
+        given = f"{name}_plan{{{', '.join(map(str, varying.values()))}}}"
+        start = f"ak::{function}_by({given}, " if varying else f"ak::{function}<{name}_plan>("
+        self._emitter.emit(f"{start}{', '.join(self._lambdas)});")
         struct = [f"struct {name}_plan {{", *indented(members, "  "), "};"]
         return [define(name, kernel, self._emitter, shape, struct), *self._joining]
 

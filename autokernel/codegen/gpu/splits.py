@@ -8,10 +8,19 @@ from autokernel.codegen.gpu.contractions import finish
 from autokernel.codegen.kernels import Attention, Map, Product, Tensor
 from autokernel.codegen.lowering.pointwise import apply
 from autokernel.codegen.rewrite import substitution
+from autokernel.codegen.size import varies
+
+MIN_DOT = 16  # the least extent of each axis of a product on tensor cores
+_LEAST_VARYING = 64  # a size that varies may be far greater than in the example
 
 
 def power_of_two(at_least: float) -> int:
     return 1 << (max(1, math.ceil(at_least)) - 1).bit_length()
+
+
+def padded(extent: int) -> int:
+    """The side of a product's tile that holds `extent`."""
+    return max(_LEAST_VARYING if varies(extent) else MIN_DOT, power_of_two(extent))
 
 
 def even_splits(steps: int, wanted: int) -> int:

@@ -35,13 +35,11 @@ from autokernel.core.errors import UnsupportedError
 _MAX_OPERATIONS = 2000
 
 
-def lower(path: Path, for_gpu: bool, at_fixed_sizes: bool = False) -> Lowered:
+def lower(path: Path, for_gpu: bool) -> Lowered:
     file = ModelFile(path)
     model, real_inputs = file.build(), file.inputs()
     require(all(isinstance(value, torch.Tensor) for value in real_inputs), "inputs that are not tensors")
-    symbols = Symbols(
-        {} if at_fixed_sizes else declared_dims(file, [x.shape for x in real_inputs]), real_inputs
-    )
+    symbols = Symbols(declared_dims(file, [x.shape for x in real_inputs]), real_inputs)
     fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=symbols.environment)
     real_weights = model.state_dict()
     builder = Builder(for_gpu, real_weights)

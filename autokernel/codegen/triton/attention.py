@@ -7,17 +7,15 @@ from autokernel.backends.targets import Target
 from autokernel.codegen.expr import var
 from autokernel.codegen.gpu.function import Function, has_tensor_cores
 from autokernel.codegen.gpu.masks import mask_of, scale_of, with_visible_keys
-from autokernel.codegen.gpu.splits import Partials, even_splits, power_of_two
+from autokernel.codegen.gpu.splits import MIN_DOT, Partials, even_splits, padded, power_of_two
 from autokernel.codegen.kernels import Attention, Map, loads
 from autokernel.codegen.lowering.builder import require_fixed
 from autokernel.codegen.rewrite import substitution
 from autokernel.codegen.size import ceil_div, surely_less
 from autokernel.codegen.triton.function import (
-    MIN_DOT,
     KernelWriter,
     digits,
     dot_precision,
-    padded,
     shared_room,
 )
 from autokernel.codegen.triton.values import ACROSS, DOWN, scaled

@@ -11,13 +11,11 @@ from autokernel.codegen.candidate import PrintedStep
 from autokernel.codegen.emitter import indented, pointer_names
 from autokernel.codegen.expr import const
 from autokernel.codegen.gpu.function import Function, has_tensor_cores, operands
-from autokernel.codegen.gpu.splits import Partials, power_of_two
+from autokernel.codegen.gpu.splits import Partials
 from autokernel.codegen.kernels import Kernel, reads
-from autokernel.codegen.size import ceil_div, names_used, varies
+from autokernel.codegen.size import ceil_div, names_used
 from autokernel.codegen.triton.values import INDENT, TileEmitter
 
-MIN_DOT = 16  # the least extent of each axis of tl.dot
-_LEAST_VARYING = 64  # a size that varies may be far greater than in the example
 _BARRIER_BYTES = 1024
 
 
@@ -72,11 +70,6 @@ def digits(number: str, **counts: int) -> Mapping[str, str]:
             "0" if count == 1 else number + f" // {unit}" * (unit != 1) + f" % {count}" * (higher != 1)
         )
     return texts
-
-
-def padded(extent: int) -> int:
-    """The side of a tile of tl.dot that holds `extent`."""
-    return max(_LEAST_VARYING if varies(extent) else MIN_DOT, power_of_two(extent))
 
 
 def shared_room(target: Target) -> int:

@@ -9,16 +9,14 @@ from autokernel.codegen.expr import var, walk
 from autokernel.codegen.gpu import library
 from autokernel.codegen.gpu.contractions import as_reductions
 from autokernel.codegen.gpu.function import Function, has_tensor_cores
-from autokernel.codegen.gpu.splits import Partials, even_splits
+from autokernel.codegen.gpu.splits import MIN_DOT, Partials, even_splits, padded
 from autokernel.codegen.kernels import Map, Product, loads
 from autokernel.codegen.rewrite import substitution
 from autokernel.codegen.size import ceil_div, varies
 from autokernel.codegen.triton.function import (
-    MIN_DOT,
     KernelWriter,
     digits,
     dot_precision,
-    padded,
     shared_room,
 )
 from autokernel.codegen.triton.values import ACROSS, DOWN, scaled

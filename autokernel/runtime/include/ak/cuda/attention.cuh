@@ -67,8 +67,10 @@ struct RunningSoftmax {
 // Plan::lanes columns of the result, which is zero if every score is -inf. With several splits, that is the
 // result over a part of the keys, and the row's `top` and `total` tell its weight.
 // If there is a visible(batch, row), keys from there on are masked for that row, and may be skipped.
+// The plan's rows and keys are constants, or members where they vary.
 template <class Plan, class Finish, class Score, class Query, class Key, class Value, class... Visible>
-AK_DEVICE void attention(Finish finish, Score score, Query query, Key key, Value value, Visible... visible) {
+AK_DEVICE void attention_by(const Plan plan, Finish finish, Score score, Query query, Key key, Value value,
+                            Visible... visible) {
   using T = typename Plan::Element;
   using Index = typename Plan::Index;
   constexpr int depth = ceil_div(Plan::depth, 16) * 16, columns = ceil_div(Plan::columns, 16) * 16;
@@ -84,14 +86,14 @@ AK_DEVICE void attention(Finish finish, Score score, Query query, Key key, Value
                 greatest((QueryTile::size + 2 * stage_size) * sizeof(T), Staged::size * sizeof(float)));
 
   // The last rows come first: under a causal mask they take longest.
-  constexpr unsigned down = ceil_div(Plan::rows, block_rows);
+  const unsigned down = ceil_div(plan.rows, block_rows);
   const Index batch = blockIdx.x / down / Plan::splits, split = blockIdx.x / down % Plan::splits;
   const Index block_row = Index(down - 1 - blockIdx.x % down) * block_rows;
   const int warp_row = threadIdx.x / 32 * 16 * M;
   const Index first_row = block_row + warp_row;
-  Index needed = Plan::causal ? least<Index>(Plan::keys, block_row + block_rows) : Plan::keys;
+  Index needed = Plan::causal ? least<Index>(plan.keys, block_row + block_rows) : plan.keys;
   if constexpr (sizeof...(Visible) > 0) {
-    const Index row = least<Index>(block_row + threadIdx.x % block_rows, Plan::rows - 1);
+    const Index row = least<Index>(block_row + threadIdx.x % block_rows, plan.rows - 1);
     needed = least(needed, Index(across_threads<Max, threads>(visible(batch, row)...)));
   }
   const Index all_steps = ceil_div(needed, block_keys), share = ceil_div(all_steps, Plan::splits);
@@ -100,8 +102,8 @@ AK_DEVICE void attention(Finish finish, Score score, Query query, Key key, Value
   const QueryTile queries{shared_memory<T>()};
   const auto stage = [&](Index step) { return queries.data + QueryTile::size + (step & 1) * stage_size; };
   if (first < end)
-    queries.template fill<threads, Plan::rows, Plan::depth>(
-        block_row, Index(0), [&](Index r, Index d) { return query(batch, r, d); });
+    queries.template fill<threads, Index>(
+        plan.rows, plan.depth, block_row, Index(0), [&](Index r, Index d) { return query(batch, r, d); });
 
   float sums[M][N][4] = {};
   RunningSoftmax softmax[2 * M];
@@ -112,13 +114,13 @@ AK_DEVICE void attention(Finish finish, Score score, Query query, Key key, Value
       __syncthreads();
     }
     if (step + 1 < end) {
-      KeyTile{stage(step + 1)}.template fill<threads, Plan::keys, Plan::depth>(
-          first_key + block_keys, Index(0), [&](Index k, Index d) { return key(batch, k, d); });
-      ValueTile{stage(step + 1) + KeyTile::size}.template fill<threads, Plan::columns, Plan::keys>(
-          Index(0), first_key + block_keys, [&](Index c, Index k) { return value(batch, c, k); });
+      KeyTile{stage(step + 1)}.template fill<threads, Index>(
+          plan.keys, plan.depth, first_key + block_keys, Index(0), [&](Index k, Index d) { return key(batch, k, d); });
+      ValueTile{stage(step + 1) + KeyTile::size}.template fill<threads, Index>(
+          plan.columns, plan.keys, Index(0), first_key + block_keys, [&](Index c, Index k) { return value(batch, c, k); });
       commit_copies();
     }
-    if (step < first || first_row >= Plan::rows || (Plan::causal && first_key >= first_row + 16 * M)) continue;
+    if (step < first || first_row >= plan.rows || (Plan::causal && first_key >= first_row + 16 * M)) continue;
 
     float scores[M][KEYS][4] = {};
     multiply(scores, queries, warp_row, KeyTile{stage(step)}, 0);
@@ -129,11 +131,11 @@ AK_DEVICE void attention(Finish finish, Score score, Query query, Key key, Value
       }
     };
     for_scores([&](float& s, Index r, Index k) {
-      s = score(batch, Plan::rows % block_rows ? least<Index>(r, Plan::rows - 1) : r,
-                Plan::keys % block_keys ? least<Index>(k, Plan::keys - 1) : k, s);
+      s = score(batch, plan.rows % block_rows ? least<Index>(r, plan.rows - 1) : r,
+                plan.keys % block_keys ? least<Index>(k, plan.keys - 1) : k, s);
     });
-    if (first_key + block_keys > (Plan::causal ? least<Index>(Plan::keys, first_row + 1) : Plan::keys))
-      for_scores([&](float& s, Index r, Index k) { s = k >= Plan::keys || (Plan::causal && k > r) ? -INFINITY : s; });
+    if (first_key + block_keys > (Plan::causal ? least<Index>(plan.keys, first_row + 1) : plan.keys))
+      for_scores([&](float& s, Index r, Index k) { s = k >= plan.keys || (Plan::causal && k > r) ? -INFINITY : s; });
     AK_UNROLL for (int r = 0; r < 2 * M; ++r) softmax[r].advance(scores[r / 2], sums[r / 2], r % 2 * 2);
     mix(sums, scores, ValueTile{stage(step) + KeyTile::size});
   }
@@ -149,10 +151,13 @@ AK_DEVICE void attention(Finish finish, Score score, Query query, Key key, Value
   results.put(sums, warp_row, 0);
   __syncthreads();
   for_results<threads, block_rows, columns, Plan::lanes, Plan::finish_down>([&](int r, int c) {
-    if (block_row + r < Plan::rows && c < Plan::columns)
+    if (block_row + r < plan.rows && c < Plan::columns)
       finish(batch, split, block_row + r, Index(c), results.template get<Plan::lanes>(r, c),
              *results.at(r, columns), *results.at(r, columns + 1));
   });
 }
+
+template <class Plan, class... Parts>
+AK_DEVICE void attention(Parts... parts) { attention_by(Plan{}, parts...); }
 
 }  // namespace ak

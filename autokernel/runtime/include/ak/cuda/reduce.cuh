@@ -42,23 +42,22 @@ AK_DEVICE float across_threads(float value) {
   return value;
 }
 
-// Combines the packs f(0) ... f(COUNT - 1) lane by lane, in one thread.
+// Combines the packs f(0) ... f(count - 1) lane by lane, in one thread.
 // UNROLL terms are loaded together. Long sums go in levels, which keeps rounding errors small.
-template <class Op, auto COUNT, int UNROLL, class F>
-AK_DEVICE auto fold(F f) {
-  using Index = decltype(COUNT);
-  constexpr int N = decltype(f(COUNT))::size;
-  constexpr Index group = COUNT <= UNROLL ? UNROLL : 32 * UNROLL, whole = COUNT / UNROLL * UNROLL;
+template <class Op, int UNROLL, class Index, class F>
+AK_DEVICE auto fold(Index count, F f) {
+  constexpr int N = decltype(f(count))::size;
+  const Index group = 32 * UNROLL, whole = count / UNROLL * UNROLL;
   const auto nothing = each<N>([](int) { return Op::identity(); });
   const auto add = [](Pack<float, N>& total, const Pack<float, N>& term) {
     AK_UNROLL for (int lane = 0; lane < N; ++lane) total[lane] = Op::combine(total[lane], term[lane]);
   };
-  const auto run = [&](Index first, int count) {
+  const auto run = [&](Index first, int terms) {
     auto total = f(first);
-    AK_UNROLL for (int i = 1; i < UNROLL; ++i) if (i < count) add(total, f(first + i));
+    AK_UNROLL for (int i = 1; i < UNROLL; ++i) if (i < terms) add(total, f(first + i));
     return total;
   };
-  if constexpr (COUNT <= UNROLL) return run(0, COUNT);
+  if (count > 0 && count <= UNROLL) return run(0, count);
   auto total = nothing;
   _Pragma("unroll 1") for (Index begin = 0; begin < whole; begin += group) {
     auto part = nothing;
@@ -66,8 +65,11 @@ AK_DEVICE auto fold(F f) {
       add(part, run(first, UNROLL));
     add(total, part);
   }
-  if constexpr (whole < COUNT) add(total, run(whole, COUNT - whole));
+  if (whole < count) add(total, run(whole, count - whole));
   return total;
 }
+
+template <class Op, auto COUNT, int UNROLL, class F>
+AK_DEVICE auto fold(F f) { return fold<Op, UNROLL>(COUNT, f); }
 
 }  // namespace ak

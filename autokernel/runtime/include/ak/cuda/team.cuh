@@ -4,52 +4,52 @@
 
 namespace ak {
 
-// THREADS threads, a power of two, that work on one of PIECES pieces of one of ROWS rows.
-// The grid has ceil(ROWS * PIECES * THREADS / BLOCK) blocks of BLOCK threads. A thread past the end of
+// THREADS threads, a power of two, that work on one of the `pieces` of one of the `rows`.
+// The grid has ceil(rows * pieces * THREADS / BLOCK) blocks of BLOCK threads. A thread past the end of
 // anything repeats the last element and drops the result, so loads need no mask and barriers are safe.
 // With SLICES, that many copies of each team share the terms of `fold`, and the grid is as many times larger.
-template <auto ROWS, int THREADS, int BLOCK, decltype(ROWS) PIECES = 1, int SLICES = 1>
-struct Team {
-  using Index = decltype(ROWS);
+template <class Size, int THREADS, int BLOCK, int SLICES = 1>
+struct VaryingTeam {
+  using Index = Size;
   static constexpr int width = BLOCK / SLICES, teams = width / THREADS;
-  Index row, piece;
+  Index row, piece, pieces;
   int member, slice;
   bool active;
 
-  AK_DEVICE Team() {
+  AK_DEVICE VaryingTeam(Index rows, Index pieces) : pieces(pieces) {
     const Index team = Index(blockIdx.x) * teams + (teams > 1 ? int(threadIdx.x % width / THREADS) : 0);
-    active = ROWS * PIECES % teams == 0 || team < ROWS * PIECES;
-    row = active ? team / PIECES : ROWS - 1;
-    piece = team % PIECES;
+    active = rows * pieces % teams == 0 || team < rows * pieces;
+    row = active ? team / pieces : rows - 1;
+    piece = team % pieces;
     member = threadIdx.x % THREADS;
     slice = SLICES > 1 ? threadIdx.x / width : 0;
   }
 
-  // The total of all lanes of the packs f(0) ... f(COUNT - 1), in every thread.
-  template <class Op, Index COUNT, int UNROLL, class F>
-  AK_DEVICE float reduce(F f) const {
-    const auto packs = ak::fold<Op, ceil_div(COUNT, THREADS), UNROLL>([&](Index step) {
+  // The total of all lanes of the packs f(0) ... f(count - 1), in every thread.
+  template <class Op, int UNROLL, class F>
+  AK_DEVICE float reduce(Index count, F f) const {
+    const auto packs = ak::fold<Op, UNROLL>(ceil_div(count, THREADS), [&](Index step) {
       const Index i = step * THREADS + member;
-      const bool inside = step < COUNT / THREADS || i < COUNT;
-      const float total = across_lanes<Op>(f(inside ? i : COUNT - 1));
+      const bool inside = step < count / THREADS || i < count;
+      const float total = across_lanes<Op>(f(inside ? i : count - 1));
       return Pack<float, 1>{{inside ? total : Op::identity()}};
     });
     return across_threads<Op, THREADS>(packs[0]);
   }
 
   // The greatest of those lanes, and the sum of exp(lane - greatest), in one pass.
-  template <Index COUNT, int UNROLL, class F>
-  AK_DEVICE Pack<float, 2> softmax(F f) const {
-    constexpr int N = decltype(f(COUNT))::size;
+  template <int UNROLL, class F>
+  AK_DEVICE Pack<float, 2> softmax(Index count, F f) const {
+    constexpr int N = decltype(f(count))::size;
     float top = -INFINITY, total = 0.f;
-    _Pragma("unroll 1") for (Index first = member; first < COUNT; first += UNROLL * THREADS) {
+    _Pragma("unroll 1") for (Index first = member; first < count; first += UNROLL * THREADS) {
       const auto packs =
-          each<UNROLL>([&](int step) { return f(least<Index>(first + step * THREADS, COUNT - 1)); });
+          each<UNROLL>([&](int step) { return f(least<Index>(first + step * THREADS, count - 1)); });
       const auto tops = each<UNROLL>([&](int step) { return across_lanes<Max>(packs[step]); });
       const float highest = maximum(top, across_lanes<Max>(tops)), base = highest == -INFINITY ? 0.f : highest;
       const auto sums = each<UNROLL>([&](int step) {
         const float sum = across_lanes<Sum>(each<N>([&](int lane) { return fast_exp(packs[step][lane] - base); }));
-        return first + step * THREADS < COUNT ? sum : 0.f;
+        return first + step * THREADS < count ? sum : 0.f;
       });
       total = total * expf(top - base) + across_lanes<Sum>(sums);
       top = highest;
@@ -58,14 +58,14 @@ struct Team {
     return {{greatest, across_threads<Sum, THREADS>(total * expf(top - greatest))}};
   }
 
-  // The packs f(0) ... f(COUNT - 1) combined lane by lane, for this thread's own columns.
-  template <class Op, Index COUNT, int UNROLL, class F>
-  AK_DEVICE auto fold(F f) const {
-    constexpr int N = decltype(f(COUNT))::size;
-    auto total = ak::fold<Op, ceil_div(COUNT, SLICES), UNROLL>([&](Index step) {
+  // The packs f(0) ... f(count - 1) combined lane by lane, for this thread's own columns.
+  template <class Op, int UNROLL, class F>
+  AK_DEVICE auto fold(Index count, F f) const {
+    constexpr int N = decltype(f(count))::size;
+    auto total = ak::fold<Op, UNROLL>(ceil_div(count, SLICES), [&](Index step) {
       const Index k = step * SLICES + slice;
-      const bool inside = COUNT % SLICES == 0 || k < COUNT;
-      const auto term = f(inside ? k : COUNT - 1);
+      const bool inside = count % SLICES == 0 || k < count;
+      const auto term = f(inside ? k : count - 1);
       return each<N>([&](int lane) { return inside ? term[lane] : Op::identity(); });
     });
     if constexpr (SLICES > 1) {
@@ -81,16 +81,33 @@ struct Team {
     return total;
   }
 
-  // Calls f(i, inside) for this thread's share of [0, COUNT). It may store only if `inside`.
-  template <Index COUNT, int UNROLL, class F>
-  AK_DEVICE void for_each(F f) const {
-    constexpr Index steps = ceil_div(ceil_div(COUNT, THREADS), PIECES);
+  // Calls f(i, inside) for this thread's share of [0, count). It may store only if `inside`.
+  template <int UNROLL, class F>
+  AK_DEVICE void for_each(Index count, F f) const {
+    const Index steps = ceil_div(ceil_div(count, THREADS), pieces);
     _Pragma("unroll UNROLL") for (Index step = 0; step < steps; ++step) {
       const Index i = (piece * steps + step) * THREADS + member;
-      const bool inside = (PIECES - 1) * steps + step < COUNT / THREADS || i < COUNT;
-      f(inside ? i : COUNT - 1, inside && active && slice == 0);
+      const bool inside = (pieces - 1) * steps + step < count / THREADS || i < count;
+      f(inside ? i : count - 1, inside && active && slice == 0);
     }
   }
+};
+
+// The same with constants for its sizes.
+template <auto ROWS, int THREADS, int BLOCK, decltype(ROWS) PIECES = 1, int SLICES = 1>
+struct Team : VaryingTeam<decltype(ROWS), THREADS, BLOCK, SLICES> {
+  using Index = decltype(ROWS);
+  using Base = VaryingTeam<Index, THREADS, BLOCK, SLICES>;
+
+  AK_DEVICE Team() : Base(ROWS, PIECES) {}
+  template <class Op, Index COUNT, int UNROLL, class F>
+  AK_DEVICE float reduce(F f) const { return Base::template reduce<Op, UNROLL>(COUNT, f); }
+  template <Index COUNT, int UNROLL, class F>
+  AK_DEVICE Pack<float, 2> softmax(F f) const { return Base::template softmax<UNROLL>(COUNT, f); }
+  template <class Op, Index COUNT, int UNROLL, class F>
+  AK_DEVICE auto fold(F f) const { return Base::template fold<Op, UNROLL>(COUNT, f); }
+  template <Index COUNT, int UNROLL, class F>
+  AK_DEVICE void for_each(F f) const { Base::template for_each<UNROLL>(COUNT, f); }
 };
 
 }  // namespace ak

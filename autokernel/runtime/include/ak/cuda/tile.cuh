@@ -21,14 +21,14 @@ struct Tile {
 
   AK_DEVICE T* at(int outer, int k) const { return data + (ALONG_DEPTH ? outer * pitch + k : k * pitch + outer); }
 
-  // Takes, by a block of THREADS, the part from (first_outer, first_k) of a matrix of OUTERS by DEPTHS, with
+  // Takes, by a block of THREADS, the part from (first_outer, first_k) of a matrix of `outers` by `depths`, with
   // zeros past its edges. source(outer, k) gives an element, or else the address of 16 aligned bytes of
-  // them: those are copied asynchronously. The corner is a multiple of the tile's size.
-  template <int THREADS, auto OUTERS, auto DEPTHS, class Index, class Source>
-  AK_DEVICE void fill(Index first_outer, Index first_k, Source source) const {
+  // them: those are copied asynchronously, and the matrix must end with a whole run of them.
+  // The corner is a multiple of the tile's size.
+  template <int THREADS, class Index, class Source>
+  AK_DEVICE void fill(Index outers, Index depths, Index first_outer, Index first_k, Source source) const {
     constexpr bool whole_runs = is_pointer<decltype(source(first_outer, first_k))>;
     constexpr int width = whole_runs ? run : 1, per_line = length / width, count = lines * per_line;
-    static_assert((ALONG_DEPTH ? DEPTHS : OUTERS) % width == 0, "the matrix must end with a whole run");
     constexpr int steps = ceil_div(count, THREADS), unroll = whole_runs ? steps : 4;
     _Pragma("unroll unroll") for (int step = 0; step < steps; ++step) {
       const unsigned i = step * THREADS + threadIdx.x;
@@ -38,12 +38,19 @@ struct Tile {
       const int line = regular ? step * (THREADS / per_line) + threadIdx.x / per_line : i / per_line;
       const int place = (regular ? threadIdx.x : i) % per_line * width;
       const int outer = ALONG_DEPTH ? line : place, k = ALONG_DEPTH ? place : line;
-      const bool outer_in = OUTERS % OUTER == 0 || first_outer + outer < OUTERS;
-      const bool k_in = DEPTHS % DEPTH == 0 || first_k + k < DEPTHS;
+      const bool outer_in = outers % OUTER == 0 || first_outer + outer < outers;
+      const bool k_in = depths % DEPTH == 0 || first_k + k < depths;
       const auto from = source(outer_in ? first_outer + outer : 0, k_in ? first_k + k : 0);
       if constexpr (whole_runs) copy_async(at(outer, k), from, outer_in && k_in);
       else *at(outer, k) = outer_in && k_in ? T(from) : T(0.f);
     }
+  }
+
+  template <int THREADS, auto OUTERS, auto DEPTHS, class Index, class Source>
+  AK_DEVICE void fill(Index first_outer, Index first_k, Source source) const {
+    static_assert(!is_pointer<decltype(source(first_outer, first_k))> || (ALONG_DEPTH ? DEPTHS : OUTERS) % run == 0,
+                  "the matrix must end with a whole run");
+    fill<THREADS, Index>(OUTERS, DEPTHS, first_outer, first_k, source);
   }
 
   // 16 by 16 as mma's left operand, or as two right operands of 8 columns each.
