@@ -69,6 +69,27 @@ def test_the_generator_writes_every_such_region(step, tmp_path):
         assert "triton.jit" in Generator(problem.path, "triton").source({})
 
 
+class Projections(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
+        self.register_buffer("cache", torch.randn(2, 8, 16))
+
+    def forward(self, x, places):
+        normed = F.layer_norm(x, [16])
+        q, k, v = (layer(normed) for layer in self.layers)
+        k = k.softmax(-1)
+        keys, values = self.cache.index_copy_(1, places, torch.stack([k, v]))
+        return x + (q @ keys.T).softmax(-1) @ values
+
+
+def test_the_projections_before_a_write_to_a_cache_form_a_block():
+    (graph,) = captured_on("cpu", Projections(), torch.randn(1, 16), torch.tensor([3]))
+    (block,) = [region for region in cut_regions(graph) if region.name == "addmm_block"]
+    body = "\n".join(block.lines)
+    assert body.count("aten.addmm") == 3 and "layer_norm" in body and "softmax" in body
+
+
 def test_rows_go_straight_into_a_cache(step):
     record = step[1].record
     (effect,) = [statement for statement in record.statements if statement.kind == "effect"]

@@ -105,6 +105,16 @@ def test_the_llm_gets_what_the_generator_cannot_write_and_two_repairs():
     assert [(r.number, r.parent) for r in run.requests[1:]] == [(2, None), (3, 2), (4, 3), (5, None)]
 
 
+def test_on_a_gpu_a_block_gets_a_kernel_before_a_second_language_is_tried():
+    hotspots = hotspot("a", calls=9), hotspot("b"), hotspot("ab", parts=("a", "b"))
+    run = Run(*hotspots, candidates=5, backend="triton", further_backends=("cuda",))
+    run.play(lambda _: correct(5))
+    assert [(each.hotspot, each.backend) for each in run.requests] == [
+        *((name, "triton") for name in ("a", "b", "ab")),
+        *((name, "cuda") for name in ("a", "b")),
+    ]
+
+
 def test_without_dollars_only_the_starters_are_finished():
     run = Run(hotspot("a"), hotspot("b"), llm="x/y").play(
         lambda r: "dollars" if r.pair == "llm" else correct(5)

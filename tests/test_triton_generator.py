@@ -174,6 +174,41 @@ def test_queries_keys_and_values_come_from_one_product(bias, method, tmp_path, i
     assert_right(interpreter, path, source)
 
 
+@pytest.mark.parametrize("rows", [1, 9])
+def test_projections_before_a_cache_take_one_product_and_one_more_launch(
+    rows, tmp_path, interpreter, compiler
+):
+    body = "q, k, v = (f(x) for f in self.f); return q.flip(-1) * y, k.softmax(-1), v"
+    layers = "self.f = nn.ModuleList(nn.Linear(24, n) for n in (1000, 32, 32))"
+    path = write_problem(tmp_path, body, f"randn({rows}, 24), randn(1000)", layers)
+    generator = Generator(path, "triton")
+    source = generator.source({})
+    assert (
+        len(kernels_of(source)) == 2 and len(kernels_of(generator.source({"map.independent": "apart"}))) == 4
+    )
+    assert_right(interpreter, path, source)
+    assert compiler("compile", path, source, "sm_90")
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        ("nn.ConvTranspose2d(6, 5, 4, 2, 1)", "2, 6, 5, 7"),
+        ("nn.ConvTranspose2d(6, 5, 2, 2)", "1, 6, 4, 3"),
+        ("nn.ConvTranspose1d(4, 3, 2, 5, 7, 3)", "2, 4, 9"),
+        (
+            "nn.ConvTranspose3d(6, 10, (2, 3, 4), (1, 3, 2), 1, (0, 2, 1), 2, dilation=(2, 2, 1))",
+            "1, 6, 3, 2, 4",
+        ),
+    ],
+)
+def test_a_strided_transposed_convolution_is_one_product(layer, shape, tmp_path, interpreter):
+    path = write_problem(tmp_path, "return self.a(x).relu()", f"randn({shape})", f"self.a = {layer}")
+    source = Generator(path, "triton").source({})
+    assert kernels_of(source).count("matmul") == 1
+    assert_right(interpreter, path, source)
+
+
 def test_offsets_pass_two_to_the_31(tmp_path, interpreter):
     far_rows = (
         "torch.empty_strided((3, 32), (2**30 + 64, 1), dtype=torch.half).normal_()"  # touches few pages

@@ -1,4 +1,4 @@
-"""Coarse regions: the fine ones from a fork of the residual stream to its join, or a product and its sum."""
+"""Coarse regions: from a fork of the residual stream to its join, a product and its sum, or projections."""
 
 from collections.abc import Collection, Mapping
 
@@ -6,7 +6,7 @@ import networkx as nx
 from torch.fx import Node
 
 from autokernel.capture.graphs import CapturedGraph
-from autokernel.capture.operators import is_anchor, is_fusible, is_view, readers, value
+from autokernel.capture.operators import is_anchor, is_fusible, is_view, op_name, readers, value
 from autokernel.capture.partition import Group, Partition, consumers, producer
 
 _MOST_PARTS = 8
@@ -29,6 +29,8 @@ def merge_blocks(
     # In graph order, so that a block wins over the forks inside it.
     found = [_up_to_join(dag, post_dominator, branches) for branches in forks if len(branches) > 1]
     found += [{group, after} for group, after in partition.dag.edges if _shrinks(partition, group, after)]
+    if graph.for_gpu:  # where a write to a cache cuts an attention block, its first half still saves launches
+        found += [_projections(partition.dag, branches) for branches in forks]
     for block in found:
         operators = [node for group in block for node in group]
         if 1 < len(block) <= _MOST_PARTS and block <= free and partition.merge(operators):
@@ -50,6 +52,18 @@ def _shrinks(partition: Partition, group: Group, after: Group) -> bool:
         for nodes in (group, after)
     )
     return kept * _LEAST_SHRINKING <= stored
+
+
+def _projections(dag: nx.DiGraph, branches: set[Group]) -> set[Group]:
+    """Linear layers on one input, with the light groups that follow them and one that only feeds them."""
+    layers = {group for group in branches if any(op_name(node) in ("mm", "addmm") for node in group)}
+    if len(layers) < 2:
+        return set()
+    around = {after for layer in layers for after in dag.successors(layer)}
+    around |= {
+        before for before in dag.predecessors(next(iter(layers))) if set(dag.successors(before)) == layers
+    }
+    return layers | {group for group in around if all(map(is_fusible, group))}
 
 
 def _branches(partition: Partition, node: Node) -> set[Group]:

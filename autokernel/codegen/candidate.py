@@ -22,6 +22,7 @@ _TEMPLATES = jinja2.Environment(
 class PrintedStep:
     kernel: Kernel  # its target gets a buffer, and what it reads decides whether it is prepared
     declaration: str
+    beside: tuple[Kernel, ...] = ()  # others that the step runs too, and that are not prepared
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def buffer_text(tensor: Tensor, per_thread: bool = False) -> str:
 
 
 def render(lowered: Lowered, printed: Printed, backend: Backend) -> str:
-    kernels = [step.kernel for step in printed.steps]
+    kernels = [kernel for step in printed.steps for kernel in (step.kernel, *step.beside)]
     constants = constant_tensors(kernels, lowered.outputs)
     tensors = [*lowered.inputs, *lowered.weights, *(kernel.target for kernel in kernels)]
     return _TEMPLATES.get_template(f"{backend}.py.j2").render(

@@ -130,19 +130,25 @@ class Scheduler:
         return None
 
     def _starter(self) -> Proposed | None:
-        """Even a tiny fine hotspot needs a kernel: each uncovered statement splits the one native call."""
+        """Even a tiny fine hotspot needs a kernel: each uncovered statement splits the one native call.
+
+        On a GPU a block's first kernel, which saves launches, comes before anything's second.
+        """
         waiting = [
             (front, backend)
             for front in ranked(self.ledger, "builtin")
-            if front.hotspot.grain == "fine" and not front.confirmed
+            if not front.confirmed
             for backend in front.backends("builtin")
-            if ("builtin", backend) not in front.started
+            if (front.hotspot.grain == "fine" or (backend != "cpp" and not _builtin_tries(front)))
+            and ("builtin", backend) not in front.started
             and not front.open["builtin", backend]
             and front.tries["builtin", backend] < _STARTER_TRIES
         ]
         if not waiting:
             return None
-        front, backend = min(waiting, key=lambda lane: _builtin_tries(lane[0]))
+        front, backend = min(
+            waiting, key=lambda lane: (_builtin_tries(lane[0]), lane[0].hotspot.grain == "coarse")
+        )
         return self._write(front, "builtin", backend)
 
     def _write(self, front: Front, pair: Pair, backend: Backend | None = None) -> Proposed:

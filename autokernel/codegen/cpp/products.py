@@ -2,7 +2,14 @@
 
 from autokernel.codegen import index
 from autokernel.codegen.candidate import Printed
-from autokernel.codegen.cpp.schedule import Plan, padded_columns, scratch_floats
+from autokernel.codegen.cpp.schedule import (
+    FEW_ROWS,
+    MORE_ROWS,
+    Plan,
+    for_many_rows,
+    padded_columns,
+    scratch_floats,
+)
 from autokernel.codegen.cpp.step import Step, flat, plan_argument, plan_struct
 from autokernel.codegen.kernels import Contraction, Pack, reads
 from autokernel.codegen.rewrite import substitution
@@ -38,11 +45,10 @@ def print_pack(kernel: Pack, position: int, vectors: int, narrow: bool = False) 
 
 
 def print_product(kernel: Contraction, position: int, plan: Plan) -> Printed:
-    kind, softmax, plan_name = product_kind(kernel), kernel.softmax, f"Plan{position}"
-    sums = flat(f"sums{position}", scratch_floats(kernel, plan))
+    kind, softmax, many = product_kind(kernel), kernel.softmax, for_many_rows(kernel, plan)
+    sums = flat(f"sums{position}", max(scratch_floats(kernel, each) for each in (plan, many or plan)))
     step = Step(f"{kind}{position}", reads(kernel), kernel.target, sums)
-    emitter, constants = step.emitter, _constants(kernel, plan)
-    step.declarations.append(plan_struct(plan_name, constants, plan.sharing))
+    emitter = step.emitter
 
     place = {kernel.batch: "batch", kernel.row: "row"}
     start = substitution({kernel.depth: index.literal(0)})(kernel.left.args[0])
@@ -62,12 +68,20 @@ def print_product(kernel: Contraction, position: int, plan: Plan) -> Printed:
         lambda: emitter.store(kernel.target, kernel.address, kernel.body),
         "Vec result",
     )
-    arguments += ["finish", *plan_argument(plan_name, constants)]
     variant = ", true" if (softmax.masked if softmax else plan.narrow) else ""
-    return step.ending_in(f"{kind}<{plan_name}{variant}>(step, {', '.join(arguments)});", kernel)
+
+    def call(name: str, chosen: Plan, usual_rows: int) -> str:
+        constants = _constants(kernel, chosen, usual_rows)
+        step.declarations.append(plan_struct(name, constants, chosen.sharing))
+        given = [*arguments, "finish", *plan_argument(name, constants)]
+        return f"{kind}<{name}{variant}>(step, {', '.join(given)});"
+
+    if many:
+        emitter.emit(f"if ({kernel.row.attr} > {FEW_ROWS}) return {call(f'Tall{position}', many, MORE_ROWS)}")
+    return step.ending_in(call(f"Plan{position}", plan, int(kernel.row.attr)), kernel)
 
 
-def _constants(kernel: Contraction, plan: Plan) -> dict[str, int]:
+def _constants(kernel: Contraction, plan: Plan, usual_rows: int) -> dict[str, int]:
     constants = {
         "batches": kernel.batch.attr,
         "rows": kernel.row.attr,
@@ -82,5 +96,5 @@ def _constants(kernel: Contraction, plan: Plan) -> dict[str, int]:
         return constants | {"keys": kernel.softmax.key.attr, "causal": kernel.softmax.causal}
     constants |= {"segments": kernel.segment.attr, "block_depth": plan.block_depth, "prefetch": plan.prefetch}
     if isinstance(kernel.row.attr, Size):
-        constants["usual_rows"] = int(kernel.row.attr)
+        constants["usual_rows"] = usual_rows
     return constants

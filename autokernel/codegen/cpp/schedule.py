@@ -1,6 +1,6 @@
 """The schedules that the search may try on this processor, and how a choice becomes tile sizes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -14,7 +14,7 @@ _FMA_LATENCY, _FMA_PORTS, _LOAD_PORTS = 4, 2, 2
 _TILES_OFFERED = 6
 _TILE_UNROLL = 4  # as in tile.h
 _MAX_TILE_ROWS, _MAX_TILE_VECTORS = 12, 8
-_BARE_ROWS, _FEW_ROWS, _MANY_ROWS = 2, 32, 240
+_BARE_ROWS, FEW_ROWS, MORE_ROWS, _MANY_ROWS = 2, 32, 64, 240
 _ANY_SIZE = 3 << 20
 _PASS_FLOATS = 64 * 1024  # of left rows per pass, so that they stay in a small L2 cache
 
@@ -58,7 +58,7 @@ class Plan:
 
 
 def contraction_knobs(kernel: Contraction, prefix: str, shares_weights: bool) -> list[Knob]:
-    rows, depth = _largest(kernel.row.attr), _largest(kernel.depth.attr)
+    rows = _largest(kernel.row.attr)
     tiles = _tiles(kernel, kernel.row.attr)
     if shares_weights and not kernel.softmax:  # the width decides how they are packed
         width = _tiles(kernel, _MANY_ROWS)[0][1]
@@ -70,25 +70,34 @@ def contraction_knobs(kernel: Contraction, prefix: str, shares_weights: bool) ->
             knob(prefix + "block_panels", "memory", [16, 8, 32, 4]),
         ]
     else:
-        # Few rows are bound by the weights: read those in order, in pieces that stay in L1.
-        streaming = kernel.row.attr <= _FEW_ROWS
-        depths = [
-            min(depth, limit) for limit in ((128, 256, 64, 512) if streaming else (512, 256, 1024, 128))
-        ]
-        fitting_rows = _PASS_FLOATS // _even_block(depth, depths[0], 1)
-        row_limits = min(fitting_rows, 192), 64, 128, 32, 256
-        knobs += [
-            knob(prefix + "block_depth", "memory", depths),
-            knob(prefix + "block_rows", "memory", [min(rows, limit) for limit in row_limits]),
-            knob(prefix + "block_panels", "memory", [1, 2, 4, 8] if streaming else [8, 16, 4, 2]),
-            # With hardly any arithmetic between loads, the processor's own prefetcher does better alone.
-            knob(
-                prefix + "prefetch",
-                "memory",
-                ["off", "on"] if kernel.row.attr <= _BARE_ROWS else ["on", "off"],
-            ),
-        ]
+        knobs += _blocking_knobs(kernel, prefix, kernel.row.attr)
     return [*knobs, knob(prefix + "sharing", "threading", SHARINGS)]
+
+
+def _blocking_knobs(kernel: Contraction, prefix: str, usual_rows: int) -> list[Knob]:
+    rows, depth = _largest(kernel.row.attr), _largest(kernel.depth.attr)
+    # Few rows are bound by the weights: read those in order, in pieces that stay in L1.
+    streaming = usual_rows <= FEW_ROWS
+    depths = [min(depth, limit) for limit in ((128, 256, 64, 512) if streaming else (512, 256, 1024, 128))]
+    fitting_rows = _PASS_FLOATS // _even_block(depth, depths[0], 1)
+    row_limits = min(fitting_rows, 192), 64, 128, 32, 256
+    return [
+        knob(prefix + "block_depth", "memory", depths),
+        knob(prefix + "block_rows", "memory", [min(rows, limit) for limit in row_limits]),
+        knob(prefix + "block_panels", "memory", [1, 2, 4, 8] if streaming else [8, 16, 4, 2]),
+        # With hardly any arithmetic between loads, the processor's own prefetcher does better alone.
+        knob(prefix + "prefetch", "memory", ["off", "on"] if usual_rows <= _BARE_ROWS else ["on", "off"]),
+    ]
+
+
+def for_many_rows(kernel: Contraction, plan: Plan) -> Plan | None:
+    """A second plan, where rows vary and the search times only an example with few."""
+    if kernel.softmax or not varies(kernel.row.attr) or kernel.row.attr > FEW_ROWS:
+        return None
+    choices = {knob.name: knob.values[0] for knob in _blocking_knobs(kernel, "", MORE_ROWS)}
+    tile = next(each for each in _tiles(kernel, _MANY_ROWS) if each[1] == plan.tile_vectors)
+    many = plan_for(kernel, "", choices | {"tile": tile_name(*tile), "sharing": "even"})
+    return replace(many, narrow=plan.narrow)
 
 
 def narrowing_knob(kernel: Contraction, right: Pack, prefix: str, shares_weights: bool) -> Knob:
@@ -97,7 +106,7 @@ def narrowing_knob(kernel: Contraction, right: Pack, prefix: str, shares_weights
     is_plain = kernel.batch.attr == kernel.segment.attr == 1 and not kernel.softmax
     pairs_up = not varies(kernel.depth.attr) and kernel.depth.attr % _TILE_UNROLL == 0
     if is_plain and pairs_up and right.body.op == "load" and right.body.attr.fits_bfloat16:
-        values.insert(0 if shares_weights or kernel.row.attr <= _FEW_ROWS else 1, "narrow")
+        values.insert(0 if shares_weights or kernel.row.attr <= FEW_ROWS else 1, "narrow")
     return knob(prefix + "weights", "memory", values[:1] if shares_weights else values)
 
 

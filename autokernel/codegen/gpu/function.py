@@ -14,6 +14,7 @@ class Function:
     text: str
     step: PrintedStep
     is_library: bool = False  # then the text is Python, and needs the template view.j2
+    helpers: tuple[str, ...] = ()  # the texts of functions that it calls
 
 
 def operands(kernel: Kernel, *sizes: str) -> str:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from autokernel.backends.targets import Target
 from autokernel.codegen.gpu.function import Function
+from autokernel.codegen.gpu.independent import runs_of
 from autokernel.codegen.gpu.schedule import knob_prefixes
 from autokernel.codegen.kernels import Attention, Kernel, Map, Product
-from autokernel.core.knob import Choices, Knob
+from autokernel.core.knob import Choices, Knob, knob
 
 _MAPS = "map."
 
@@ -22,12 +23,16 @@ class Language:
     print_map: Callable[[str, Map, Choices, Target], Function]
     print_product: Callable[[str, Product, Choices, Target], list[Function | Map]]
     print_attention: Callable[[str, Attention, Choices, Target], list[Function | Map]]
+    print_together: Callable[[str, Sequence[Map], Choices, Target], Function] | None = None
 
     def knobs(self, kernels: Sequence[Kernel], target: Target) -> list[Knob]:
         found = {prefix: self._knobs_of(k, kernels, target) for k, prefix in knob_prefixes(kernels).items()}
-        found[_MAPS] = self.map_knobs([p for p in self._parts(kernels, {}, target) if isinstance(p, Map)])
+        parts = self._parts(kernels, {}, target)
+        found[_MAPS] = self.map_knobs([part for part in parts if isinstance(part, Map)])
+        if self.print_together and len(runs_of(parts)) < len(parts):
+            found[_MAPS].append(knob("independent", "fusion", ("together", "apart")))
         return [
-            knob.model_copy(update={"name": prefix + knob.name}) for prefix in found for knob in found[prefix]
+            each.model_copy(update={"name": prefix + each.name}) for prefix in found for each in found[prefix]
         ]
 
     def functions(self, kernels: Sequence[Kernel], choices: Choices, target: Target) -> list[Function]:
@@ -35,10 +40,16 @@ class Language:
         if all(isinstance(part, Function) and part.is_library for part in parts):  # that is the baseline
             parts = self._parts(kernels, choices | {"matmul0.method": "dot"}, target)
         own = _own(choices, _MAPS)
-        return [
-            self.print_map(f"map{position}", part, own, target) if isinstance(part, Map) else part
-            for position, part in enumerate(parts)
-        ]
+        functions: list[Function] = []
+        for run in runs_of(parts):
+            if isinstance(run, Function):
+                functions.append(run)
+            elif self.print_together and len(run) > 1 and own.get("independent") != "apart":
+                functions.append(self.print_together(f"map{len(functions)}", run, own, target))
+            else:
+                for part in run:
+                    functions.append(self.print_map(f"map{len(functions)}", part, own, target))
+        return functions
 
     def _parts(self, kernels: Sequence[Kernel], choices: Choices, target: Target) -> list[Function | Map]:
         """The contractions as functions, among the Maps that they leave and that were there."""

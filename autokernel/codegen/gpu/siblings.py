@@ -13,16 +13,23 @@ from autokernel.codegen.size import varies
 
 def widen_products(kernels: list[Kernel], outputs: Sequence[Tensor]) -> list[Kernel]:
     """The weights are joined when they are prepared. Readers find each result in its range of columns."""
-    layers = [k for k in kernels if isinstance(k, Product) and k.target not in outputs and _is_layer(k)]
+    layers = [k for k in kernels if isinstance(k, Product) and _is_layer(k)]
     for first in layers:
         siblings = [other for other in layers if _are_siblings(first, other)]
-        if len(siblings) > 1:
+        results = [each for each in siblings if each.target in outputs]
+        if len(siblings) > max(1, len(results)):
             joined, redirect = _widened(siblings)
+            joined += [_copied_out(each, redirect) for each in results]
             others = (
                 [k.rewritten(redirect)] if k not in siblings else joined * (k is first) for k in kernels
             )
             return widen_products([kernel for part in others for kernel in part], outputs)
     return kernels
+
+
+def _copied_out(layer: Product, redirect: Rewriter) -> Map:
+    axes = tuple(axis for axis in (layer.row, layer.column) if axis.attr > 1)
+    return Map(layer.target, axes, layer.address, redirect(layer.target.load(layer.address)))
 
 
 def _bias(kernel: Product) -> Expr | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from autokernel.codegen import index
 from autokernel.codegen.convolution import suits_lines
-from autokernel.codegen.expr import Expr
+from autokernel.codegen.expr import Expr, branch, const
 from autokernel.codegen.kernels import Phases
 from autokernel.codegen.lowering.builder import (
     Builder,
@@ -14,12 +14,13 @@ from autokernel.codegen.lowering.builder import (
     Operand,
     Point,
     Result,
-    require,
+    padded,
     require_fixed,
 )
 from autokernel.codegen.lowering.contractions import contract, pack
 from autokernel.codegen.lowering.pointwise import apply
 from autokernel.codegen.lowering.windows import as_images, padded_channels_last
+from autokernel.codegen.size import ceil_div
 
 
 def transposed_convolution(
@@ -35,7 +36,8 @@ def transposed_convolution(
     require_fixed(result.shape, "transposed convolutions")
     inputs, group_outputs, *window = weight.shape
     group_inputs, pixels = inputs // groups, [result.shape[0], *result.shape[2:]]
-    require(not builder.for_gpu or max(stride) == 1, "strided transposed convolutions on a GPU")
+    if builder.for_gpu and max(stride) > 1:
+        return _by_phases(builder, result, source, weight, stride, padding, dilation, groups)
 
     # With the taps reversed, tap t of output p reads the input at (p + start + t * dilation) / stride, if
     # that is whole.
@@ -79,6 +81,72 @@ def transposed_convolution(
     shape = groups, math.prod(pixels), group_outputs
     product = contract(builder, shape, left, packed, run, phases=phases if skips_taps else None)
     return as_images(product, pixels)
+
+
+def _by_phases(
+    builder: Builder,
+    result: Result,
+    source: Operand,
+    weight: Operand,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Definition:
+    """One dense product. A row is a cell of `stride` outputs, and each place in it has its own columns.
+
+    With p + padding = cell * stride + place, output p sums input[cell - j] * window[place + j * stride].
+    """
+    inputs, group_outputs, *window = weight.shape
+    group_inputs = inputs // groups
+    axes = list(zip(result.shape[2:], window, stride, padding, dilation, strict=True))
+    taps = [ceil_div((size - 1) * spacing + 1, step) for _, size, step, _, spacing in axes]
+    firsts = [margin // step for _, _, step, margin, _ in axes]
+    counts = [(size - 1 + margin) // step - margin // step + 1 for size, _, step, margin, _ in axes]
+    cells = [result.shape[0], *counts]
+    staged = padded_channels_last(
+        builder,
+        source,
+        [first - count + 1 for first, count in zip(firsts, taps, strict=True)],
+        [size + count - 1 for size, count in zip(counts, taps, strict=True)],
+    )
+
+    def left(group: Expr, row: Expr, k: Expr) -> Expr:
+        (image, *cell), (*tap, channel) = (
+            index.unflatten(row, cells),
+            index.unflatten(k, [*taps, group_inputs]),
+        )
+        place = [index.dot(pair, [1, 1]) for pair in zip(cell, tap, strict=True)]
+        return staged([image, *place, index.dot([group, channel], [group_inputs, 1])])
+
+    def spread(point: Point) -> Expr:
+        *place, output = index.unflatten(point[1], [*stride, group_outputs])
+        *tap, channel = index.unflatten(point[2], [*taps, group_inputs])
+        reach = [
+            index.dot([own, reversed_tap], [1, -step], (count - 1) * step)
+            for own, reversed_tap, step, count in zip(place, tap, stride, taps, strict=True)
+        ]
+        at = map(index.floordiv, reach, dilation)
+        value = padded(weight, [index.dot([point[0], channel], [group_inputs, 1]), output, *at], 0.0)
+        for remainder in map(index.mod, reach, dilation):
+            value = branch(index.below(remainder, 1), value, const(0, "float"))
+        return value
+
+    depth, columns = math.prod(taps) * group_inputs, math.prod(stride) * group_outputs
+    weights = builder.map(spread, [groups, columns, depth], dtype=weight.tensor.dtype)
+    packed = pack(builder, (groups, depth, columns), lambda group, k, column: weights([group, column, k]))
+    product = contract(builder, (groups, math.prod(cells), columns), left, packed, group_inputs)
+
+    def define(point: Point) -> Expr:
+        group, output = index.unflatten(point[1], [groups, group_outputs])
+        shifted = [
+            index.shift(p, margin % step) for p, margin, step in zip(point[2:], padding, stride, strict=True)
+        ]
+        row = index.dot([point[0], *map(index.floordiv, shifted, stride)], index.contiguous_strides(cells))
+        place = [*map(index.mod, shifted, stride), output]
+        return product([group, row, index.dot(place, index.contiguous_strides([*stride, group_outputs]))])
+
+    return define
 
 
 def _meets_an_input(divisions: Sequence[tuple[Expr, int]], extents: Sequence[int]) -> Expr:

@@ -36,18 +36,26 @@ class KernelWriter(TileEmitter):
         end = f"(split + 1) * {share}"
         return f"range(split * {share}, {f'min({end}, {count})' if share * splits != count else end})"
 
+    @property
+    def body(self) -> str:
+        return "\n".join(indented(self.scopes[0].lines, INDENT))
+
     def function(self, programs: int, **options: object) -> Function:
-        body = "\n".join(indented(self.scopes[0].lines, INDENT))
+        body = self.body
         sizes = names_used(body)
         # Or Triton would compile it again for a size of 1, and for multiples of 16.
         decorator = f"@triton.jit(do_not_specialize={sizes})" if sizes else "@triton.jit"
         parameters = [*self.pointers.values(), *(f"{size}: tl.int64" for size in sizes)]
         text = f"{decorator}\ndef {self._name}({', '.join(parameters)}):\n{body}"
-        if "tl.device_assert" in text:
-            options |= {"debug": True, "sanitize_overflow": False}
+        options |= options_for(text)
         given = f", sizes={sizes}" if sizes else ""
         launch = f"Launch({self._name}, ({programs!r},), {operands(self._kernel)}{given}, options={options})"
         return Function(text, PrintedStep(self._kernel, launch))
+
+
+def options_for(text: str) -> dict[str, object]:
+    """Triton drops assertions outside its debug mode."""
+    return {"debug": True, "sanitize_overflow": False} if "tl.device_assert" in text else {}
 
 
 def overlapping(function: Function) -> Function:
@@ -57,7 +65,8 @@ def overlapping(function: Function) -> Function:
     decorator, head, body = function.text.split("\n", 2)
     waits = indented(["tl.extra.cuda.gdc_wait()", "tl.extra.cuda.gdc_launch_dependents()"], INDENT)
     launch = function.step.declaration.removesuffix("})") + ", 'launch_pdl': True})"
-    return Function("\n".join([decorator, head, *waits, body]), replace(function.step, declaration=launch))
+    text = "\n".join([decorator, head, *waits, body])
+    return replace(function, text=text, step=replace(function.step, declaration=launch))
 
 
 def digits(number: str, **counts: int) -> Mapping[str, str]:

@@ -4,14 +4,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from autokernel.backends.targets import Target
+from autokernel.codegen.candidate import PrintedStep
+from autokernel.codegen.emitter import indented, pointer_names
 from autokernel.codegen.expr import Expr, reductions
 from autokernel.codegen.gpu.function import Function
 from autokernel.codegen.gpu.maps import IDENTITIES, sum_of_exponentials
-from autokernel.codegen.kernels import Map
+from autokernel.codegen.kernels import Map, reads
 from autokernel.codegen.size import ceil_div, varies
-from autokernel.codegen.triton.function import KernelWriter, digits
+from autokernel.codegen.triton.function import KernelWriter, digits, options_for
 from autokernel.codegen.triton.tiling import MAX_UNROLLED, Tiling, choose
-from autokernel.codegen.triton.values import ACROSS, DOWN, literal, scaled
+from autokernel.codegen.triton.values import ACROSS, DOWN, INDENT, literal, scaled
 from autokernel.core.knob import Choices
 
 _COMBINES = {
@@ -20,13 +22,44 @@ _COMBINES = {
     "min": "tl.minimum({}, {}, tl.PropagateNan.ALL)",
 }
 _TOTALS = {"sum": "tl.sum({}, {}, keep_dims=True)", "max": "greatest({}, {})", "min": "-greatest(-{}, {})"}
+_OPTIONS = {"enable_fp_fusion": False}  # a product that is computed twice must be rounded alike both times
 
 
 def print_map(name: str, kernel: Map, choices: Choices, target: Target) -> Function:
     tiling = choose(kernel, choices, target)
     writer = _MapWriter(name, kernel, tiling)
-    # A product that is computed twice must be rounded alike both times.
-    return writer.function(writer.write(), num_warps=tiling.warps, enable_fp_fusion=False)
+    return writer.function(writer.write(), num_warps=tiling.warps, **_OPTIONS)
+
+
+def print_together(name: str, kernels: Sequence[Map], choices: Choices, target: Target) -> Function:
+    """One launch for independent Maps of fixed sizes. Each gets a range of the programs."""
+    sources = list(dict.fromkeys(tensor for kernel in kernels for tensor in reads(kernel)))
+    pointers = pointer_names([*sources, *(kernel.target for kernel in kernels)])
+    tilings = [choose(kernel, choices, target) for kernel in kernels]
+    lines, helpers, programs = ["program = tl.program_id(0)"], [], 0
+    for number, (kernel, tiling) in enumerate(zip(kernels, tilings, strict=True)):
+        writer, helper, first = _MapWriter(name, kernel, tiling), f"{name}_part{number}", programs
+        programs += writer.write("program")
+        helpers.append(
+            f"@triton.jit\ndef {helper}(program, {', '.join(writer.pointers.values())}):\n{writer.body}"
+        )
+        lines.append(f"{'elif' if number else 'if'} program < {programs}:")
+        lines.append(
+            f"{INDENT}{helper}(program - {first}, {', '.join(map(pointers.__getitem__, writer.pointers))})"
+        )
+    text = "\n".join(
+        ["@triton.jit", f"def {name}({', '.join(pointers.values())}):", *indented(lines, INDENT)]
+    )
+    options = {
+        "num_warps": max(tiling.warps for tiling in tilings),
+        **_OPTIONS,
+        **options_for("".join(helpers)),
+    }
+    operands = (
+        f"reads={[tensor.name for tensor in sources]}, writes={[kernel.target.name for kernel in kernels]}"
+    )
+    launch = f"Launch({name}, ({programs},), {operands}, options={options})"
+    return Function(text, PrintedStep(kernels[0], launch, tuple(kernels[1:])), helpers=tuple(helpers))
 
 
 class _MapWriter(KernelWriter):
@@ -37,13 +70,13 @@ class _MapWriter(KernelWriter):
             kernel.axes[1]: "column"
         }
 
-    def write(self) -> int:
+    def write(self, program: str = "tl.program_id(0)") -> int:
         """Gives the number of programs."""
         kernel, tiling = self._map, self._tiling
         row, column = kernel.axes
         pieces = ceil_div(column.attr, tiling.widths[column]) if tiling.is_spread else 1
         blocks = ceil_div(row.attr, tiling.rows)
-        place = digits("tl.program_id(0)", row=blocks, column=pieces)
+        place = digits(program, row=blocks, column=pieces)
         self.declare_tile(row, "row", scaled(place["row"], tiling.rows, row.attr), tiling.rows, DOWN)
         for variable in tiling.widths:
             if not tiling.loops_over(variable):

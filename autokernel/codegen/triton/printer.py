@@ -18,6 +18,7 @@ _TRITON = Language(
     maps.print_map,
     matmul.print_product,
     attention.print_attention,
+    maps.print_together,
 )
 _OLDEST_TO_OVERLAP = 90
 
@@ -33,4 +34,5 @@ def print_kernels(kernels: Sequence[Kernel], choices: Choices, target: Target) -
         functions = _TRITON.functions(kernels, choices, target)
     if choices["launches"] == "overlapping":
         functions = list(map(overlapping, functions))
-    return Printed("\n\n\n".join(each.text for each in functions), [each.step for each in functions], {})
+    texts = (text for each in functions for text in (*each.helpers, each.text))
+    return Printed("\n\n\n".join(texts), [each.step for each in functions], {})
