@@ -128,6 +128,7 @@ def test_a_change_behind_skipped_guards_is_noticed(change):
     assert wrapped == [True, False, False] * 2
 
 
+@pytest.mark.skipif(sys.version_info[:3] == (3, 13, 0), reason="its dictionaries miss some writes")
 def test_the_guards_of_plain_submodules_are_skipped_until_one_changes():
     model, x = Nested(), torch.randn(8, 3)
     call, _ = traced(model)

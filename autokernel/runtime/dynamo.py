@@ -16,6 +16,13 @@ from .varying import Groups, marked
 GraphFunction = Callable[..., Any]
 DynamoBackend = Callable[[torch.fx.GraphModule, list[Any]], GraphFunction]
 
+_TRACING = {
+    "record_runtime_overhead": False,  # marks for the profiler would stay in the bytecode
+    # With these, torch 2.11 misses a submodule's new class, and a weight that is laid out anew.
+    "use_recursive_dict_tags_for_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+}
+
 
 class Traced:
     """Calls a `forward` under Dynamo. Its shapes are static, but for the axes in `groups`."""
@@ -41,8 +48,7 @@ class Traced:
         arguments = {"forward": forward, "groups": groups, "args": args, "kwargs": kwargs}
         if shortcut and dynamo_is_idle() and shortcut.holds(arguments, snapshots):
             return shortcut.run(forward, groups, *args, **kwargs)
-        # Marks for the profiler would stay in the bytecode.
-        plain = torch._dynamo.config.patch(record_runtime_overhead=False) if self._is_new else nullcontext()
+        plain = torch._dynamo.config.patch(_TRACING) if self._is_new or shortcut else nullcontext()
         with plain, marked(groups):
             result = self._compiled(forward, groups, *args, **kwargs)
         self._is_new = False

@@ -1,5 +1,6 @@
 """Answers most of Dynamo's guards on a model by the versions of its dictionaries, in far fewer reads."""
 
+import functools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ _SETTLED = {
     *("TYPE_MATCH", "ID_MATCH", "EQUALS_MATCH", "TRUE_MATCH", "FALSE_MATCH", "NONE_MATCH", "NOT_NONE"),
     *("DICT_CONTAINS", "DICT_LENGTH", "TENSOR_MATCH", "DIMENSION_DYNAMIC_MARKING_GUARD"),
 }
+_PROBES = 100  # enough for the interpreter to specialise the write
 _IMMUTABLE = (types.NoneType, bool, int, float, str)
 
 
@@ -22,6 +24,8 @@ class SteadyGuards:
     """Splits one trace's guards into those that a `Snapshot` vouches for, and the rest."""
 
     def __init__(self, root: Any) -> None:
+        if not _versions_move():
+            raise NotImplementedError("a module's attributes can change unseen")
         self._modules: list[str] = []
         self._dictionaries: list[str] = []
         self._parameters: list[str] = []
@@ -62,6 +66,16 @@ class SteadyGuards:
         if all(settled):
             self._skipped.add(source)
         return all(settled)
+
+
+@functools.cache
+def _versions_move() -> bool:
+    """Python 3.13.0 does not report every write to an object's dictionary."""
+    module, versions = torch.nn.Module(), set()
+    for number in range(_PROBES):
+        module.training = bool(number % 2)
+        versions.add(torch._C._dynamo.guards.dict_version(vars(module)))
+    return len(versions) == _PROBES
 
 
 def _children(manager: Any) -> Iterator[tuple[str, Any]]:
