@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autokernel.harness.memory import GuardedAllocations
 from autokernel.runtime import Buffer, Call, Kernel, Library, Program, ProgramModule, native
 from autokernel.runtime.build import BuildError, build
 from autokernel.runtime.executable import Executable
@@ -171,3 +172,17 @@ def test_buffers_that_live_together_never_overlap(buffers):
         ]
         assert len(used) == len(set(used))
         assert all(byte < total for byte in used)
+
+
+def test_a_check_sees_the_results_that_a_native_call_allocates():
+    program = Program(
+        inputs=["x"],
+        outputs=["y"],
+        buffers={"x": Buffer([1]), "y": Buffer([2])},
+        steps=[Kernel("half", ["x"], ["y"])],
+        source='#include "ak/step.h"\nAK_STEP(half) { *step.buffer<float>(1) = 1; }',
+    )
+    x = torch.zeros(1)
+    with GuardedAllocations():
+        (y,) = Executable(program)([x], [])
+    assert y[0] == 1 and y[1].isnan()

@@ -12,7 +12,7 @@ from .link import link
 from .program import Library, Program
 from .sharing import shared
 from .sizes import named_axes
-from .stages import Values, make_stages
+from .stages import PythonStage, Values, make_stages
 from .watch import Watch
 
 
@@ -33,13 +33,13 @@ class Executable:
         self._prepare = make_stages(linked.prepare, program.weights, self._prepared_names, long_lived=True)
         given = {*program.inputs, *program.weights, *self._prepared_names, *self._sizes}
         self.stages = make_stages(linked.steps, given, program.outputs)
+        # A native stage finds its weights by their addresses, so a call need not touch those.
+        in_python = (stage.reads for stage in self.stages if isinstance(stage, PythonStage))
+        self.looked_up = set(program.outputs).union(*in_python)
+        kept = ({*program.weights, *self._prepared_names} - self.looked_up).union(program.outputs)
         last_use = {name: stage for stage in self.stages for name in (*stage.reads, *stage.writes)}
         self._spent = [
-            [
-                name
-                for name in {*stage.reads, *stage.writes}
-                if last_use[name] is stage and name not in program.outputs
-            ]
+            [name for name in {*stage.reads, *stage.writes} if last_use[name] is stage and name not in kept]
             for stage in self.stages
         ]
         self._bindings: dict[tuple[int, ...], Binding] = {}
@@ -80,7 +80,7 @@ class Executable:
         self._bindings.pop(tuple(map(id, weights)), None)
 
     def run(self, binding: "Binding", inputs: Sequence[torch.Tensor]) -> list[Any]:
-        values = binding.constants.copy()
+        values = binding.looked_up.copy()
         values.update(zip(self.program.inputs, inputs, strict=True))
         for size, (name, axis) in self._sizes.items():
             values[size] = values[name].shape[axis]
@@ -121,6 +121,7 @@ class Binding:
 
     def __init__(self, executable: Executable, constants: Values, watch: Watch, endings: list[Any]) -> None:
         self.constants, self.watch, self._endings = constants, watch, endings
+        self.looked_up = {name: value for name, value in constants.items() if name in executable.looked_up}
         self.runners = [stage.bind(constants) for stage in executable.stages]
 
 

@@ -4,13 +4,14 @@ import ctypes
 import math
 import mmap
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
 from .program import Buffer
 
 ALIGNMENT = 128
-FRESH_PAGES_BYTES = 32 << 20  # from here on, glibc maps new memory for every allocation
+_FRESH_PAGES_BYTES = 32 << 20  # from here on, glibc maps new memory for every allocation
 Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a tensor's shape, strides and dtype
 
 
@@ -76,9 +77,18 @@ def arena(size: int) -> torch.Tensor:
     return _on_huge_pages(torch.empty(size, dtype=torch.uint8, device="cpu"))
 
 
-def allocate_large(buffer: Buffer) -> torch.Tensor:
-    """For a result of at least FRESH_PAGES_BYTES, which would take a fault for each small page."""
-    return _on_huge_pages(allocate(buffer))
+def allocate_results(wanted: Sequence[tuple[Form, int]]) -> list[torch.Tensor]:
+    """From forms and their bytes. A large one would take a fault for each small page."""
+    guards: Any = torch._C._dynamo.guards
+    # Inductor's way is quicker, but hides from a dispatch mode, which is how a check guards results.
+    empty = _dispatched if torch._C._len_torch_dispatch_stack() else guards._empty_strided_cpu
+    return [
+        empty(*form) if size < _FRESH_PAGES_BYTES else _on_huge_pages(empty(*form)) for form, size in wanted
+    ]
+
+
+def _dispatched(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 
 
 def _on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:

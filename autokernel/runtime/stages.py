@@ -1,9 +1,7 @@
 """Groups linked steps into stages: each run of kernel steps becomes one native call."""
 
 import functools
-import operator
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -39,7 +37,8 @@ class _Sized(NamedTuple):
 
     table: native.Table
     scratch_bytes: int
-    given: dict[str, tuple[int, memory.Form, Buffer]]  # with each one's base
+    layouts: list[Buffer]  # the distinct ones
+    forms: list[memory.Form]
     allocate: Callable[[], Sequence[torch.Tensor]]  # its results
     arguments: list[Any]  # the steps' sizes that vary
 
@@ -58,6 +57,7 @@ class NativeStage:
             for name, layout in _operands(step):
                 self._layout_at[name] = self._distinct.setdefault(layout, len(self._distinct))
                 self._lifetimes[name] = range(self._lifetimes.get(name, [position])[0], position + 1)
+        self._varies = {each: bool(sizes.names_in(sizes.sizes_of(each))) for each in self._distinct}
         self._given = [name for name in self._layout_at if name in defined]
         self._arguments = list(dict.fromkeys(s for step in steps for s in step.sizes if isinstance(s, str)))
         self._size_names = list(dict.fromkeys(name for step in steps for name in _size_names(step)))
@@ -79,24 +79,31 @@ class NativeStage:
         }
         known = [held[name].data_ptr() if name in held else 0 for name in self._bases]
         addresses = native.table([0, *known, *[0] * len(self._arguments)])
-        return functools.partial(
-            self._run, addresses, [name for name in self._given if name not in held], held
-        )
+        varying = [
+            (name, self._bases[name], self._layout_at[name]) for name in self._given if name not in held
+        ]
+        return functools.partial(self._run, addresses, varying, held)
 
-    def _run(self, addresses: native.Table, varying: list[str], _keep_alive: Values, values: Values) -> None:
+    def _run(
+        self,
+        addresses: native.Table,
+        varying: list[tuple[str, int, int]],
+        _keep_alive: Values,
+        values: Values,
+    ) -> None:
         key = native.team_size(), *map(values.__getitem__, self._size_names)
-        table, scratch_bytes, given, allocate, arguments = self._sized.get(key) or self._resolve(key)
+        table, scratch_bytes, layouts, forms, allocate, arguments = self._sized.get(key) or self._resolve(key)
         bases = type(addresses).from_buffer_copy(addresses)
         if arguments:
             bases[-len(arguments) :] = arguments
-        for name in varying:
-            tensor, (base, form, layout) = values[name], given[name]
-            if not tensor.is_cpu or (tensor.shape, tensor.stride(), tensor.dtype) != form:
-                tensor = values[name] = _conform(name, tensor, layout)
+        for name, base, at in varying:
+            tensor = values[name]
+            if not tensor.is_cpu or (tensor.shape, tensor.stride(), tensor.dtype) != forms[at]:
+                tensor = values[name] = _conform(name, tensor, layouts[at])
             bases[base] = tensor.data_ptr()
-        for name, tensor in zip(self.writes, allocate(), strict=True):
-            values[name] = tensor
-            bases[self._bases[name]] = tensor.data_ptr()
+        results = allocate()
+        values.update(zip(self.writes, results, strict=True))
+        bases[len(self._given) + 1 : len(self._bases) + 1] = list(map(torch.Tensor.data_ptr, results))
         scratch = memory.borrow_scratch(scratch_bytes)
         bases[0] = scratch.data_ptr()
         native.launch(table, bases, key[0])
@@ -104,31 +111,32 @@ class NativeStage:
 
     def _resolve(self, key: tuple[int, ...]) -> _Sized:
         threads, known = key[0], dict(zip(self._size_names, key[1:], strict=True))
-        layouts = [sizes.at(layout, known) for layout in self._distinct]
-        layouts = [replace(layout, strides=memory.strides_of(layout)) for layout in layouts]
-        room = [memory.aligned_bytes(layout) for layout in layouts]
+        layouts = [sizes.at(layout, known) if varies else layout for layout, varies in self._varies.items()]
+        exact = list(map(memory.aligned_bytes, layouts))
         # Rounded up to powers of two, so that a growing cache does not need a new plan at each step.
-        for position, layout in enumerate(self._distinct):
-            if sizes.names_in(sizes.sizes_of(layout)):
-                room[position] = 1 << (max(room[position], memory.ALIGNMENT) - 1).bit_length()
+        room = [
+            1 << (max(size, memory.ALIGNMENT) - 1).bit_length() if varies else size
+            for size, varies in zip(exact, self._varies.values(), strict=True)
+        ]
         plan = self._tables.get((threads, *room)) or self._plan(threads, room)
-        of = {name: layouts[self._layout_at[name]] for name in self._bases}
+        forms, written = (
+            list(map(memory.form_of, layouts)),
+            list(map(self._layout_at.__getitem__, self.writes)),
+        )
+        if self._long_lived:
+            allocate = functools.partial(memory.in_one_arena, [layouts[at] for at in written])
+        else:
+            allocate = functools.partial(memory.allocate_results, [(forms[at], exact[at]) for at in written])
         sized = _Sized(
             *plan,
-            given={name: (self._bases[name], memory.form_of(of[name]), of[name]) for name in self._given},
-            allocate=self._allocator([of[name] for name in self.writes]),
+            layouts,
+            forms,
+            allocate,
             arguments=[sizes.evaluate(size, known) for size in self._arguments],
         )
         _remember(self._tables, (threads, *room), plan, _MOST_TABLES)
         _remember(self._sized, key, sized, _MOST_SIZES)
         return sized
-
-    def _allocator(self, layouts: Sequence[Buffer]) -> Callable[[], Sequence[torch.Tensor]]:
-        if self._long_lived:
-            return functools.partial(memory.in_one_arena, layouts)
-        large = [memory.aligned_bytes(layout) >= memory.FRESH_PAGES_BYTES for layout in layouts]
-        ways = [memory.allocate_large if is_large else memory.allocate for is_large in large]
-        return lambda: list(map(operator.call, ways, layouts))
 
     def _plan(self, threads: int, room: Sequence[int]) -> tuple[native.Table, int]:
         """The table that team.cpp walks, and the bytes of scratch that it needs."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ Groups = Sequence[Sequence[Place]]  # the axes of each name, which are of one si
 
 _DEEPEST = 6
 _PLAIN = {type(None), bool, int, float, str, torch.dtype, torch.device}
+_SEQUENCES = list, tuple
 _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 
 
@@ -28,8 +30,10 @@ def tensors_by_path(
             found[path] = value
         elif depth < _DEEPEST and not callable(value):
             members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-            for key, member in enumerate(value) if isinstance(value, list | tuple) else members.items():
-                if type(member) not in _PLAIN:
+            for key, member in enumerate(value) if isinstance(value, _SEQUENCES) else members.items():
+                if (kind := type(member)) is torch.Tensor:
+                    found[f"{path}.{key}"] = member
+                elif kind not in _PLAIN:
                     visit(f"{path}.{key}", member, depth + 1)
 
     names = [name for name, each in parameters.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
@@ -78,6 +82,10 @@ def marked(groups: Groups) -> Iterator[None]:
                 vars(tensor).pop(mark, None)
 
 
+def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(1, size) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 @contextlib.contextmanager
 def tokens_in_rows(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
     """Tokens and masks in row-major order. A slice of a growing sequence has new strides at every step."""
@@ -86,7 +94,7 @@ def tokens_in_rows(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tu
     def in_rows(value: Any) -> Any:
         if type(value) is not torch.Tensor or value.is_floating_point() or value.layout != torch.strided:
             return value
-        if value.stride() == torch.empty(value.shape, device="meta").stride():
+        if value.stride() == _row_major(value.shape):
             return value
         copies.append((value, value.clone(memory_format=torch.contiguous_format)))
         return copies[-1][1]
