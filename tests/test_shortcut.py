@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import weakref
 from unittest import mock
 
 import pytest
@@ -91,10 +92,10 @@ class Nested(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(3, 3), nn.LeakyReLU(0.1), Scaled(), nn.LayerNorm(3))
-        self.factors = [2.0]
+        self.factors, self.options = [2.0], {}
 
     def forward(self, x):
-        return self.layers(x) * self.factors[0]
+        return self.layers(x) * self.factors[0] + self.options.get("shift", 0.0)
 
 
 class Doubling(nn.LeakyReLU):
@@ -112,6 +113,7 @@ DEEP_CHANGES = {
     "a parameter": lambda model: setattr(model.layers[0], "bias", None),
     "a parameter's shape": lambda model: setattr(model.layers[2].linear.bias, "data", torch.ones(1)),
     "a list's item": lambda model: model.factors.__setitem__(0, 5.0),
+    "an empty dictionary": lambda model: model.options.update({"shift": 1.0}),
     "a lost submodule": lambda model: model.layers.__delitem__(3),
 }
 
@@ -144,6 +146,18 @@ def test_the_guards_of_plain_submodules_are_skipped_until_one_changes():
             whole_checks.append(taken.call_count)
     assert whole_checks == [1, 1, 2, 2]
     assert any(source.endswith("['layers']._modules['0']") for source in taken.call_args[0][0]._skipped)
+
+
+@pytest.mark.parametrize("change", [lambda model: model.to("meta"), DEEP_CHANGES["a lost submodule"]])
+def test_weights_that_the_model_lets_go_of_are_freed_without_a_call(change):
+    model = Nested()
+    call, _ = traced(model)
+    for _ in range(3):
+        call(torch.randn(8, 3))
+    weight = weakref.ref(model.layers[3].weight)
+    change(model)
+    gc.collect()
+    assert weight() is None
 
 
 def test_a_dispatch_mode_is_noticed():

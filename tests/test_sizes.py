@@ -156,6 +156,7 @@ def test_one_kernel_serves_every_size(name, tmp_path):
 QKV = "q, k, v = (f(x).unflatten(-1, (2, 16)).transpose(1, 2) for f in self.f); "
 GPU_PROBLEMS = {
     **PROBLEMS,
+    "halved": ({0: {0: "b"}}, "return self.a(x[::2]).relu()", "randn(9, 40)", "self.a = nn.Linear(40, 40)"),
     "causal": (
         BOTH,
         QKV + "return F.scaled_dot_product_attention(q, k, v, is_causal=True)",
@@ -164,6 +165,7 @@ GPU_PROBLEMS = {
     ),
 }
 OTHER_CHOICES = {
+    "halved": {"matmul0.method": "library"},
     "mlp": {"matmul0.method": "library"},
     "scores": {"attention0.splits": "2"},
     "decode": {"attention0.splits": "2", "attention0.block_keys": "16"},

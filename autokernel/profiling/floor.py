@@ -60,7 +60,8 @@ def model_floor_ms(
         outputs = tensors_in(model(*inputs))
     written = sum(distinct_bytes(y) for y in outputs if y.untyped_storage().data_ptr() not in meter.read)
     for weight in filter(fits_bfloat16, model.parameters()):
-        meter.read[weight.untyped_storage().data_ptr()] //= 2
+        if (storage := weight.untyped_storage().data_ptr()) in meter.read:
+            meter.read[storage] //= 2
     # A processor's ceiling is that of fp32, which its 16-bit instructions can pass.
     flops = meter.flops if device.type == "cuda" or meter.dtype == "float32" else 0
     cost = Cost(flops, 0, sum(meter.read.values()) + written, meter.dtype)

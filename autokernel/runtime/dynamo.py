@@ -2,9 +2,10 @@
 
 import os
 import tempfile
+import threading
 import types
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from .varying import Groups, marked
 GraphFunction = Callable[..., Any]
 DynamoBackend = Callable[[torch.fx.GraphModule, list[Any]], GraphFunction]
 
+one_trace_at_a_time = threading.RLock()
 _TRACING = {
     "record_runtime_overhead": False,  # marks for the profiler would stay in the bytecode
     # With these, torch 2.11 misses a submodule's new class, and a weight that is laid out anew.
@@ -48,8 +50,7 @@ class Traced:
         arguments = {"forward": forward, "groups": groups, "args": args, "kwargs": kwargs}
         if shortcut and dynamo_is_idle() and shortcut.holds(arguments, snapshots):
             return shortcut.run(forward, groups, *args, **kwargs)
-        plain = torch._dynamo.config.patch(_TRACING) if self._is_new or shortcut else nullcontext()
-        with plain, marked(groups):
+        with _tracing() if self._is_new or shortcut else nullcontext(), marked(groups):
             result = self._compiled(forward, groups, *args, **kwargs)
         self._is_new = False
         with suppress(AttributeError):  # a torch that hides these is only slower
@@ -62,6 +63,15 @@ class Traced:
         if not getattr(getattr(graph_module, "compile_subgraph_reason", None), "graph_break", True):
             self._whole_graphs.append(function)
         return function
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    with (
+        one_trace_at_a_time,
+        torch._dynamo.config.patch(_TRACING),
+    ):  # torch 2.11 has one config for all threads
+        yield
 
 
 def _enter(forward: Callable[..., Any], groups: Groups, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,6 @@ import functools
 import inspect
 import itertools
 import os
-import threading
 import warnings
 from collections.abc import Hashable
 from typing import Any
@@ -15,7 +14,7 @@ import torch
 from torch.nn.modules import module as global_hooks
 from torch.utils._pytree import tree_leaves
 
-from .dynamo import Traced
+from .dynamo import Traced, one_trace_at_a_time
 from .entry import EntryCall, read_call
 from .hooks import Hooks, HookWatch
 from .importable import make_importable
@@ -24,8 +23,6 @@ from .miss import Miss, MissWarning
 from .pickling import reduce_gate
 from .shortcut import Snapshots
 from .varying import tokens_in_rows
-
-_first_call = threading.RLock()
 
 
 def install(model: torch.nn.Module, kernels: KernelSet, kind: "type[Gate]") -> None:
@@ -153,7 +150,7 @@ class Gate:
     def _enter(self, key: Hashable, call: EntryCall) -> Any:
         entries = self.kernels.entries
         if key not in entries:
-            with _first_call:
+            with one_trace_at_a_time:
                 if key not in entries:
                     try:
                         make_importable(self.model)

@@ -20,10 +20,8 @@ class Shortcut:
         # Dynamo drops an entry when an object dies whose id is in its guards, and on a reset.
         if self.guards.cache_entry is None:
             return False
-        if snapshot := snapshots.get(self):
-            if snapshot.unchanged():
-                return snapshot.check_rest(arguments)
-            snapshots.clear()  # the others would keep a replaced submodule alive
+        if (snapshot := snapshots.get(self)) and snapshot.unchanged():
+            return snapshot.check_rest(arguments)
         try:
             self._steady = self._steady or SteadyGuards(self.guards.root)
             snapshot = self._steady.snapshot(arguments)

@@ -1,7 +1,9 @@
 """Answers most of Dynamo's guards on a model by the versions of its dictionaries, in far fewer reads."""
 
 import functools
+import operator
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -86,28 +88,36 @@ def _children(manager: Any) -> Iterator[tuple[str, Any]]:
 
 
 class Snapshot:
-    """Of one model, which it keeps alive. Take it before the whole guards are checked."""
+    """Of one model. Take it before the whole guards are checked."""
 
     def __init__(
         self, check_rest: Check, modules: list[Any], dictionaries: list[Any], parameters: list[Any]
     ) -> None:
-        self.check_rest, self._modules, self._dictionaries = check_rest, modules, dictionaries
-        self._parameters = list({id(each): each for each in parameters}.values())  # it refuses repeats
+        self.check_rest, self._dictionaries = check_rest, dictionaries
+        parameters = list({id(each): each for each in parameters}.values())  # TensorGuards refuses repeats
         self._layouts = torch._C._dynamo.guards.TensorGuards(
-            *self._parameters, dynamic_dims_sizes=None, dynamic_dims_strides=None
+            *parameters, dynamic_dims_sizes=None, dynamic_dims_strides=None
         )
+        # What the model lets go of must be freed at once, and a module's dictionaries hold its weights.
+        self._modules = [weakref.ref(each, lambda _: dictionaries.clear()) for each in modules]
+        self._parameters = list(map(weakref.ref, parameters))
         self._marks = self._read()
 
     def unchanged(self) -> bool:
-        return self._read() == self._marks and self._layouts.check(*self._parameters)
+        try:
+            return self._read() == self._marks and self._layouts.check(*map(operator.call, self._parameters))
+        except TypeError:  # a module is gone
+            return False
 
     def _read(self) -> tuple[object, ...]:
         version: Any = torch._C._dynamo.guards.dict_version
+        modules: list[Any] = list(map(operator.call, self._modules))
         return (
             # The guards on inputs go on using the dispatch state of the last whole check.
             torch._C._dispatch_tls_local_include_set().raw_repr(),
             torch._C._dispatch_tls_local_exclude_set().raw_repr(),
-            list(map(type, self._modules)),
-            list(map(version, map(vars, self._modules))),
+            list(map(type, modules)),
+            list(map(version, map(vars, modules))),
             list(map(version, self._dictionaries)),
+            list(map(len, self._dictionaries)),  # from Python 3.12 on, filling an empty one keeps its version
         )

@@ -9,7 +9,7 @@ from autokernel.codegen.expr import Expr, walk
 from autokernel.codegen.gpu.contractions import finish
 from autokernel.codegen.gpu.function import Function, operands
 from autokernel.codegen.kernels import Map, Product, Tensor, reads
-from autokernel.codegen.size import names_used
+from autokernel.codegen.size import in_python, names_used
 
 
 def can_call(kernel: Product) -> bool:
@@ -53,6 +53,7 @@ def _call_result(kernel: Product, hole: Expr) -> Expr:
     return users[0] if fits and _view(bias, "", kernel.column) else hole
 
 
+@in_python()
 def _call(name: str, kernel: Product) -> Function:
     """The kernel's body is its one result, or that plus a bias."""
     pointers = pointer_names(reads(kernel))
