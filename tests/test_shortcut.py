@@ -93,9 +93,10 @@ class Nested(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(3, 3), nn.LeakyReLU(0.1), Scaled(), nn.LayerNorm(3))
         self.factors, self.options = [2.0], {}
+        self.last = nn.Sequential(nn.BatchNorm1d(3).eval(), nn.ZeroPad1d((1, 0)))
 
     def forward(self, x):
-        return self.layers(x) * self.factors[0] + self.options.get("shift", 0.0)
+        return self.last(self.layers(x)) * self.factors[0] + self.options.get("shift", 0.0)
 
 
 class Doubling(nn.LeakyReLU):
@@ -112,6 +113,8 @@ DEEP_CHANGES = {
     "all attributes": lambda model: setattr(model.layers[1], "__dict__", vars(nn.LeakyReLU(0.9))),
     "a parameter": lambda model: setattr(model.layers[0], "bias", None),
     "a parameter's shape": lambda model: setattr(model.layers[2].linear.bias, "data", torch.ones(1)),
+    "a buffer's strides": lambda model: model.last[0].running_var.set_(torch.rand(6)[::2]),
+    "a tuple": lambda model: setattr(model.last[1], "padding", (0, 1)),
     "a list's item": lambda model: model.factors.__setitem__(0, 5.0),
     "an empty dictionary": lambda model: model.options.update({"shift": 1.0}),
     "a lost submodule": lambda model: model.layers.__delitem__(3),
@@ -145,7 +148,8 @@ def test_the_guards_of_plain_submodules_are_skipped_until_one_changes():
             call(x)
             whole_checks.append(taken.call_count)
     assert whole_checks == [1, 1, 2, 2]
-    assert any(source.endswith("['layers']._modules['0']") for source in taken.call_args[0][0]._skipped)
+    for part in ("['layers']._modules['0']", "['last']._modules['0']", ".padding"):
+        assert any(source.endswith(part) for source in taken.call_args[0][0]._skipped)
 
 
 @pytest.mark.parametrize("change", [lambda model: model.to("meta"), DEEP_CHANGES["a lost submodule"]])

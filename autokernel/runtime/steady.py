@@ -16,10 +16,11 @@ _MODEL = "L['forward'].__self__"
 # While a snapshot holds, these cannot come out differently.
 _SETTLED = {
     *("TYPE_MATCH", "ID_MATCH", "EQUALS_MATCH", "TRUE_MATCH", "FALSE_MATCH", "NONE_MATCH", "NOT_NONE"),
-    *("DICT_CONTAINS", "DICT_LENGTH", "TENSOR_MATCH", "DIMENSION_DYNAMIC_MARKING_GUARD"),
+    *("DICT_CONTAINS", "DICT_LENGTH", "LENGTH_CHECK", "TENSOR_MATCH", "DIMENSION_DYNAMIC_MARKING_GUARD"),
 }
 _PROBES = 100  # enough for the interpreter to specialise the write
-_IMMUTABLE = (types.NoneType, bool, int, float, str)
+_IMMUTABLE = (types.NoneType, bool, int, float, str, tuple)
+_TENSORS = (torch.nn.Parameter, torch.Tensor)
 
 
 class SteadyGuards:
@@ -30,14 +31,14 @@ class SteadyGuards:
             raise NotImplementedError("a module's attributes can change unseen")
         self._modules: list[str] = []
         self._dictionaries: list[str] = []
-        self._parameters: list[str] = []
+        self._tensors: list[str] = []
         self._skipped: set[str] = set()
         for argument in root.get_child_managers():
             for manager in argument.get_child_managers():
                 if manager.get_source() == _MODEL:
                     self._visit(manager)
         self._check_rest: Check = root.clone_manager(self._is_kept).check
-        lists = (f"[{', '.join(each)}]" for each in (self._modules, self._dictionaries, self._parameters))
+        lists = (f"[{', '.join(each)}]" for each in (self._modules, self._dictionaries, self._tensors))
         self._watched = compile(", ".join(lists), "<guards>", "eval")
 
     def snapshot(self, arguments: Arguments) -> "Snapshot":
@@ -56,10 +57,7 @@ class SteadyGuards:
         elif issubclass(kind, torch.nn.Module):
             way = "GetGenericDictGuardAccessor"
             self._modules.append(source)
-        elif kind is torch.nn.Parameter:
-            way = None
-            self._parameters.append(source)
-        elif kind in _IMMUTABLE:
+        elif kind in (*_TENSORS, *_IMMUTABLE):
             way = None
         else:
             return False
@@ -67,6 +65,8 @@ class SteadyGuards:
         settled += [accessor == way and self._visit(child) for accessor, child in _children(manager)]
         if all(settled):
             self._skipped.add(source)
+            if kind in _TENSORS:
+                self._tensors.append(source)
         return all(settled)
 
 
@@ -91,21 +91,21 @@ class Snapshot:
     """Of one model. Take it before the whole guards are checked."""
 
     def __init__(
-        self, check_rest: Check, modules: list[Any], dictionaries: list[Any], parameters: list[Any]
+        self, check_rest: Check, modules: list[Any], dictionaries: list[Any], tensors: list[Any]
     ) -> None:
         self.check_rest, self._dictionaries = check_rest, dictionaries
-        parameters = list({id(each): each for each in parameters}.values())  # TensorGuards refuses repeats
+        tensors = list({id(each): each for each in tensors}.values())  # TensorGuards refuses repeats
         self._layouts = torch._C._dynamo.guards.TensorGuards(
-            *parameters, dynamic_dims_sizes=None, dynamic_dims_strides=None
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
         )
         # What the model lets go of must be freed at once, and a module's dictionaries hold its weights.
         self._modules = [weakref.ref(each, lambda _: dictionaries.clear()) for each in modules]
-        self._parameters = list(map(weakref.ref, parameters))
+        self._tensors = list(map(weakref.ref, tensors))
         self._marks = self._read()
 
     def unchanged(self) -> bool:
         try:
-            return self._read() == self._marks and self._layouts.check(*map(operator.call, self._parameters))
+            return self._read() == self._marks and self._layouts.check(*map(operator.call, self._tensors))
         except TypeError:  # a module is gone
             return False
 
