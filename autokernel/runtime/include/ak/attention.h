@@ -5,6 +5,14 @@
 
 namespace ak {
 
+// A maximum in one instruction. It passes over a NaN score, which reaches the result through its weight.
+struct Greater {
+  static AK_INLINE Vec combine(Vec a, Vec b) { return a > b ? a : b; }
+};
+
+// e^x for x <= 0. The product's rounding grows with -x, and so touches only weights that hardly count.
+AK_INLINE Vec weight_of(Vec x) { return pow2(x * 1.44269504f); }
+
 // `Plan` has these constants:
 //   batches, rows, keys, depth, columns   queries are rows x depth, values are keys x columns
 //   tile_rows, tile_vectors               the register tile
@@ -43,28 +51,49 @@ AK_INLINE void attention(const Step& step, Query query, const float* keys, const
     return Index{plan.keys};
   };
 
-  // Turns one row of products into weights in place, and brings what was summed before to the same scale.
-  const auto soften = [&](Index batch, Index row, Index begin, Index count, float* line, float& peak, Vec& total,
+  // Turns a tile's products into weights in place, and brings what was summed before to the same scale.
+  // Each loop takes all the rows, so that their chains of dependent instructions overlap.
+  const auto soften = [&](Index batch, Index row, Index height, Index begin, Index count, float* peaks, Vec* totals,
                           float* sum) AK_LAMBDA {
-    Vec peaks = splat(peak);
-    for_vectors(0, count, [&](Index key, int lanes) AK_LAMBDA {
-      const Index seen = Plan::causal ? least(lanes, row + 1 - begin - key) : lanes;
-      const Vec v = first_lanes(int(seen)) ? score(batch, row, begin + key, lanes, load(line + key)) : splat(-INF);
-      store(line + key, v);
-      peaks = v > peaks ? v : peaks;  // a NaN score reaches the result through its weight
-    });
-    const float new_peak = across_lanes<Max>(peaks), shift = new_peak == -INF ? 0.f : new_peak;
-    if (begin > 0) {
-      const Vec rescale = exp(splat(peak - shift));
-      total *= rescale;
-      for (Index column = 0; column < sums_stride; column += W) store(sum + column, load(sum + column) * rescale);
+    Vec highest[ROWS];
+    for (Index r = 0; r < height; ++r) {
+      float* const line = scores + r * BLOCK_KEYS;
+      Vec high = splat(peaks[r]);
+      const auto take = [&](Index key, Vec v) AK_LAMBDA {
+        store(line + key, v);
+        high = Greater::combine(v, high);
+      };
+      const Index whole = Plan::causal ? least(count, row + r + 1 - begin) : count;
+      Index key = 0;
+#pragma GCC unroll 2
+      for (; key + W <= whole; key += W) take(key, score(batch, row + r, begin + key, W, load(line + key)));
+      for_vectors(key, count, [&](Index key, int lanes) AK_LAMBDA {
+        const Vec v = score(batch, row + r, begin + key, lanes, load(line + key));
+        take(key, first_lanes(int(whole - key)) ? v : splat(-INF));
+      });
+      highest[r] = high;
     }
-    for (Index key = 0; key < count; key += W) {
-      const Vec weights = exp(load(line + key) - shift);
-      store(line + key, weights);
-      total += weights;
+    float shifts[ROWS];
+    for (Index r = 0; r < height; ++r) {
+      const float peak = across_lanes<Greater>(highest[r]);
+      shifts[r] = peak == -INF ? 0.f : peak;
+      if (begin > 0) {
+        const Vec rescale = weight_of(splat(peaks[r] - shifts[r]));
+        totals[r] *= rescale;
+        for (Index at = r * sums_stride; at < (r + 1) * sums_stride; at += W) store(sum + at, load(sum + at) * rescale);
+      }
+      peaks[r] = peak;
     }
-    peak = new_peak;
+    for (Index r = 0; r < height; ++r) {
+      Vec total = totals[r];
+#pragma GCC unroll 2
+      for (float *line = scores + r * BLOCK_KEYS, *end = line + count; line < end; line += W) {
+        const Vec weights = weight_of(load(line) - shifts[r]);
+        store(line, weights);
+        total += weights;
+      }
+      totals[r] = total;
+    }
   };
 
   for_each<Plan::sharing>(step, plan.batches * blocks, [&](Index unit) {
@@ -89,18 +118,20 @@ AK_INLINE void attention(const Step& step, Query query, const float* keys, const
         for (Index key = 0; key < count; key += WIDTH)
           multiply(height, [=](int r) AK_LAMBDA { return query(batch, row + r); },
                    key_panels + (begin + key) * plan.depth, plan.depth, scores + key, BLOCK_KEYS, false);
-        for (Index r = 0; r < height; ++r)
-          soften(batch, row + r, begin, count, scores + r * BLOCK_KEYS, peaks[row + r - top], totals[row + r - top],
-                 sum + r * sums_stride);
+        soften(batch, row, height, begin, count, peaks + row - top, totals + row - top, sum);
         for (Index panel = 0; panel < all_value_panels; ++panel)
           multiply(height, [=](int r) AK_LAMBDA { return scores + r * BLOCK_KEYS; },
                    value_panels + (panel * plan.keys + begin) * WIDTH, count, sum + panel * WIDTH, sums_stride,
                    begin > 0);
       }
 
+    float scales[Plan::block_rows];
+    for (Index r = 0; r < bottom - top; ++r) {
+      const float total = across_lanes<Sum>(totals[r]);
+      scales[r] = total == 0.f ? 0.f : 1.f / total;  // a row with every key masked gives zeros
+    }
     for (Index row = top; row < bottom; ++row) {
-      const float total = across_lanes<Sum>(totals[row - top]);
-      const float scale = total == 0.f ? 0.f : 1.f / total;  // a row with every key masked gives zeros
+      const float scale = scales[row - top];
       const float* sum = sums + (row - top) * sums_stride;
       for_vectors(0, plan.columns, [&](Index column, int lanes) AK_LAMBDA {
         finish(batch, row, column, lanes, load(sum + column) * scale);

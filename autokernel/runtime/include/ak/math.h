@@ -53,6 +53,7 @@ AK_INLINE Vec exp(Vec x) {
 }
 
 // 2^x in about half the instructions of exp, for loops that can fold log2(e) into a factor.
+// Results under 2^-125 are flushed to zero: subnormal ones would slow what reads them.
 AK_INLINE Vec pow2(Vec x) {
   const auto near_zero = [](Vec r) AK_LAMBDA {  // |r| <= 1/2
     return polynomial(r, 1.f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f);
@@ -61,7 +62,7 @@ AK_INLINE Vec pow2(Vec x) {
   Vec n, result;
   asm("vrndscaleps $8, %1, %0" : "=v"(n) : "v"(x));
   asm("vscalefps %2, %1, %0" : "=v"(result) : "v"(near_zero(x - n)), "v"(n));  // an infinite n overrules a NaN
-  return result;
+  return x < -125.f ? Vec{} : result;
 #else
   constexpr float ROUNDER = 12582912.f;
   const Vec clamped = x > 128.f ? splat(128.f) : x, nearest = clamped + ROUNDER;

@@ -37,9 +37,15 @@ AK_INLINE Mask first_lanes(int lanes) {
 }
 
 AK_INLINE bool any_lane(Mask mask) {
+#if defined(AK_MASKED) && defined(__AVX512F__)
+  return __builtin_ia32_cmpd512_mask(mask, Mask{}, 4, -1);  // not equal
+#elif defined(AK_MASKED)
+  return __builtin_ia32_movmskps256(Vec(mask));
+#else
   int32_t found = 0;
   for (int lane = 0; lane < W; ++lane) found |= mask[lane];
   return found;
+#endif
 }
 
 // Loads and stores need no alignment and touch `lanes` elements only. The other lanes load as zero.
@@ -53,9 +59,9 @@ AK_INLINE V load_lanes(const T* source, int lanes) {
 
 AK_INLINE Vec load(const float* source, int lanes = W) {
 #if defined(AK_MASKED) && defined(__AVX512F__)
-  if (lanes > 0 && lanes < W) return __builtin_ia32_loadups512_mask(source, Vec{}, (1u << lanes) - 1);
+  if (lanes != W) return __builtin_ia32_loadups512_mask(source, Vec{}, lanes > 0 ? (1u << lanes) - 1 : 0);
 #elif defined(AK_MASKED)
-  if (lanes < W) return __builtin_ia32_maskloadps256((const Vec*)source, first_lanes(lanes));
+  if (lanes != W) return __builtin_ia32_maskloadps256((const Vec*)source, first_lanes(lanes));
 #endif
   return load_lanes<Vec>(source, lanes);
 }
