@@ -47,6 +47,10 @@ MAPS = {
         "return torch.cat([x, y.exp(), x.flip(1)], 1), F.pad(x, (2, -1, 1, 0), value=3.0)",
         "randn(4, 5), randn(4, 18)",
     ),
+    "rolls_and_reflections": (
+        "return x.roll((2, -9), (0, -1)), x.roll(-7) + 1, F.pad(x, (2, 3), mode='reflect')",
+        "randn(3, 4, 21)",
+    ),
     "views": ("return x.permute(2, 0, 1).reshape(10, -1)[1::2, 3:].t() + 1", "randn(4, 6, 5)"),
     "masks": (
         "return x.masked_fill(~y | (x.abs() < 0.1), -1e9).clamp(-2, 2), x.tril(1)",
@@ -140,6 +144,11 @@ CPP_CASES = {
         "h = self.c(x); return self.n(h), h.softmax(1), F.max_pool2d(h.tanh(), 2).mean((1, 2, 3))",
         "randn(4, 3, 11, 21)",
         "self.c, self.n = nn.Conv2d(3, 12, 3), nn.GroupNorm(4, 12)",
+    ),
+    "channels_last_groups": (
+        "return F.silu(self.n(x + 9)), x.mean((2, 3)), *torch.native_group_norm(x, None, None, 2, 132, 1221, 3, 1e-5)",
+        "randn(2, 132, 33, 37).contiguous(memory_format=torch.channels_last)",
+        "self.n = nn.GroupNorm(33, 132)",
     ),
     "reductions_in_pieces": (
         "return x / x.norm(), x.mean(0), x[:9].prod(0), x[:40].cumprod(0)",

@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from capture_models import Function, capture_module, example
+from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
@@ -125,6 +126,20 @@ def test_convolutions_take_their_epilogues_and_run_channels_last():
     _, regions, _ = captured("convnet")
     (residual,) = [region for region in regions if region.name == "convolution_batch_norm_add_relu"]
     assert [residual.spec(node).strides[1] for node in (*residual.inputs, *residual.outputs)] == [1, 1, 1]
+
+
+def test_wide_one_dimensional_convolutions_run_channels_last(tmp_path):
+    model = nn.Sequential(
+        *(nn.Conv1d(3, 32, 3, 2, 1), nn.GELU(), nn.ConstantPad1d((4, 0), 0.0)),
+        *(nn.Conv1d(32, 40, 3, dilation=2), nn.GELU(), nn.ConvTranspose1d(40, 32, 4, 2, 1, 1)),
+    )
+    x = torch.randn(2, 3, 21)
+    (graph,), _ = capture_module(model, x)
+    regions = cut_regions(graph)
+    (middle,) = [region for region in regions if region.name == "constant_pad_nd_convolution_gelu"]
+    assert [middle.spec(node).strides[1] for node in (*middle.inputs, *middle.outputs)] == [1, 1]
+    (result,) = run_with_problems(graph, regions, tmp_path)
+    torch.testing.assert_close(result, model(x), check_stride=True)
 
 
 def test_no_region_spans_an_effect():

@@ -57,6 +57,30 @@ def test_methods_are_right_on_several_threads(name, tmp_path, three_threads):
     assert_computes_the_problem(path, with_lanes(source, lanes))
 
 
+@pytest.mark.parametrize(
+    ("layer", "image", "method", "margins"),
+    [
+        ("Conv2d(16, 16, 3, 2)", f"randn(1, 16, 20, 18){LAST}", "2x2", "(0, 1, 0, 1)"),
+        ("Conv2d(9, 20, 3, 1, (1, 0))", f"randn(2, 9, 5, 7){LAST}", "direct", "(0, 3, 2, 0)"),
+        ("Conv2d(3, 21, 3, 2)", "randn(2, 3, 8, 140)", "direct", "(1, 2, 0, 1)"),
+        ("Conv2d(22, 22, 3, 2, groups=22)", f"randn(2, 22, 6, 20){LAST}", "direct", "(0, 1, 0, 1)"),
+        ("Conv1d(3, 5, 4)", "randn(2, 3, 70)", "planar", "(3, 0)"),
+    ],
+)
+def test_zeros_around_an_image_are_never_stored(layer, image, method, margins, tmp_path):
+    path = write_problem(tmp_path, f"return self.c(F.pad(x, {margins}))", image, f"self.c = nn.{layer}")
+    source = Generator(path, "cpp").source({"conv0.method": method})
+    assert "AK_STEP(map" not in source
+    assert_computes_the_problem(path, source)
+
+
+@pytest.mark.parametrize("padding", ["(1, 1), value=2.0", "(2, -1)", "(0, 0, 0, 0, 1, -1)", "[0] * 7 + [1]"])
+def test_other_padding_is_not_taken_for_a_convolutions_own(padding, tmp_path):
+    init = "self.c = nn.Conv2d(8, 8, 3)"
+    path = write_problem(tmp_path, f"return self.c(F.pad(x, {padding}))", f"randn(2, 8, 6, 7){LAST}", init)
+    assert_computes_the_problem(path, Generator(path, "cpp").source({}))
+
+
 def test_padding_batch_norm_and_residual_take_no_step_of_their_own(tmp_path):
     init = "self.c = nn.Conv2d(32, 32, 3, 1, 1); self.n = nn.BatchNorm2d(32).eval()"
     path = write_problem(

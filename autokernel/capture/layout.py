@@ -1,25 +1,27 @@
-"""Puts the activations of 2-D and 3-D convolutions in channels-last order, which their kernels want."""
+"""Puts the activations of convolutions in channels-last order, which their kernels want."""
 
 import copy
 from collections.abc import Sequence
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true as always
 
 from autokernel.capture.lowering import results
-from autokernel.capture.operators import base, evaluate, insert_call, is_anchor, op_name, value
+from autokernel.capture.operators import base, evaluate, insert_call, is_anchor, op_name, operand, value
 from autokernel.capture.simplify import returned_memory, same_layout, simplify
 
 aten = torch.ops.aten
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_MIN_LINE_CHANNELS = 32  # with fewer, a 1-D convolution runs better along its pixels
 
 
 def channels_last(original: fx.Graph, for_gpu: bool) -> fx.Graph | None:
     """A copy in the new layout. None if nothing would gain, or if the change could be seen."""
     returned = [result for result in results(original) if result is not None]
     if (
-        not any(_is_image_convolution(node) for node in original.nodes)
+        not any(map(_wants_channels_last, original.nodes))
         # On a CPU, a lone convolution turns its result in registers, and what follows runs along the pixels.
         or (not for_gpu and sum(map(is_anchor, original.nodes)) == 1)
         or any(op_name(node).startswith("as_strided") for node in original.nodes)
@@ -27,17 +29,20 @@ def channels_last(original: fx.Graph, for_gpu: bool) -> fx.Graph | None:
     ):
         return None
     graph = copy.deepcopy(original)
-    before = {node: node.meta.get("val") for node in graph.nodes}
-    with value(next(filter(_is_image_convolution, graph.nodes))).fake_mode:  # type: ignore[attr-defined]
+    before = [result and result.meta.get("val") for result in results(graph)]
+    with value(next(filter(_wants_channels_last, graph.nodes))).fake_mode:  # type: ignore[attr-defined]
+        for node in list(graph.nodes):
+            if _wants_channels_last(node) and value(node).dim() == 3:
+                _lift_to_an_image(node)
         for node in list(graph.nodes):
             if node.op == "call_function" and node.all_input_nodes:
                 _propagate(node)
-        for result in results(graph):
-            if result is None or same_layout(value(result), before[result]):
+        for result, traced in zip(results(graph), before, strict=True):
+            if result is None or same_layout(value(result), traced):
                 continue
             if base(result).op == "placeholder":
                 return None
-            _restore(graph.output_node(), result, before[result])
+            _restore(graph.output_node(), result, traced)
     simplify(graph)
     return graph
 
@@ -83,12 +88,38 @@ def _format_of(tensor: torch.Tensor) -> torch.memory_format | None:
     return next((each for each in formats if each and tensor.is_contiguous(memory_format=each)), None)
 
 
-def _is_image_convolution(node: fx.Node) -> bool:
-    return op_name(node) == "convolution" and value(node).dim() in _FORMATS
+def _wants_channels_last(node: fx.Node) -> bool:
+    return op_name(node) == "convolution" and (
+        value(node).dim() in _FORMATS or always(value(node).shape[1] >= _MIN_LINE_CHANNELS)
+    )
+
+
+def _lift_to_an_image(node: fx.Node) -> None:
+    """ATen makes a 1-D convolution channels-first, but keeps the layout of an image that is one line high."""
+    source, weight = operand(node, "input"), operand(node, "weight")
+
+    def as_image(line: object) -> fx.Node:
+        return insert_call(node, aten.unsqueeze.default, line, 2)
+
+    if op_name(source) == "constant_pad_nd" and len(source.users) == 1 and len(operand(source, "pad")) == 2:
+        image = insert_call(node, source.target, as_image(source.args[0]), *source.args[1:], **source.kwargs)
+        image.meta = source.meta | {"val": value(image)}
+    else:
+        image = as_image(source)
+    down = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
+    node.args = image, as_image(weight), *node.args[2:]
+    for position, argument in enumerate(aten.convolution.default._schema.arguments):
+        if argument.name in down:
+            node.update_arg(position, [down[argument.name], *operand(node, argument.name)])
+    evaluate(node)
+    with node.graph.inserting_after(node):
+        line = node.graph.call_function(aten.squeeze.dim, (node, 2))
+    node.replace_all_uses_with(line, lambda user: user is not line)
+    evaluate(line)
 
 
 def _propagate(node: fx.Node) -> None:
-    if _is_image_convolution(node):
+    if _wants_channels_last(node):
         for source in node.all_input_nodes:
             wanted = _FORMATS.get(value(source).dim())
             if wanted and not value(source).is_contiguous(memory_format=wanted):

@@ -58,6 +58,7 @@ _FUSIBLE = {
     "native_layer_norm",
     "repeat",
     "rms_norm",
+    "roll",
     "stack",
     "tril",
     "triu",

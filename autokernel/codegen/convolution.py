@@ -23,10 +23,15 @@ class Axis:
     stride: int = 1
     padding: int = 0
     dilation: int = 1
+    trailing: int = 0  # the zeros after the pixels, where `padding` counts those before
+
+    @property
+    def padded_size(self) -> int:
+        return self.padding + self.size + self.trailing
 
     @property
     def results(self) -> int:
-        return (self.size + 2 * self.padding - self.dilation * (self.window - 1) - 1) // self.stride + 1
+        return (self.padded_size - self.dilation * (self.window - 1) - 1) // self.stride + 1
 
 
 @dataclass(frozen=True, kw_only=True)

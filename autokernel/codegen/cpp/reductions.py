@@ -12,7 +12,7 @@ from autokernel.codegen.kernels import Kernel, Map, Tensor, loads, reads, varies
 from autokernel.codegen.rewrite import MAX_LANES, Rewriter, substitution
 from autokernel.codegen.rows import reductions_want_the_lanes, runs_along
 
-_PIECE_WORK, _MIN_PIECES = 16384, 4
+_PIECE_WORK, _MIN_PIECES, _MIN_PIECE_ROWS = 16384, 4, 32
 _MIN_GROUPS = 16  # with fewer, threads would stand idle
 
 
@@ -71,6 +71,8 @@ def _joined(producer: Map, reader: Map) -> GroupedMap | None:
     reader = split_axes(reader, producer.target)
     use, *others = (load for load in loads(reader.body) if load.attr is producer.target)
     axes, groups = frozenset(reader.axes), use.free
+    if set(reads(producer)).isdisjoint(reads(reader)):  # nothing would stay in the cache
+        return None
     if others or not groups < axes or reader.body.kind == "int" or _is_guarded(use, reader.body):
         return None
     count = math.prod(axis.attr for axis in groups)
@@ -96,6 +98,9 @@ def _in_pieces(kernel: Map, names: Iterator[str]) -> list[Map]:
         if runs_along(term, variable):
             length = max(MAX_LANES, length - length % MAX_LANES)
         results = math.prod(axis.attr for axis in kept)
+        if kept and not runs_along(term, variable) and kept[-1].attr >= MAX_LANES:
+            # Columns are summed side by side, so threads can share only the other results, or the pieces.
+            length, results = max(_MIN_PIECE_ROWS, length // kept[-1].attr), results // kept[-1].attr
         is_long = variable.attr // length >= max(_MIN_PIECES, results)
         if is_long and len(kept) == len(reduction.free) and not _is_guarded(reduction, kernel.body):
             partial, total = _split(reduction, kept, length, next(names))

@@ -52,6 +52,7 @@ class Builder:
     def __init__(self, for_gpu: bool, weight_names: Collection[str]) -> None:
         self.for_gpu = for_gpu
         self.kernels: list[Kernel] = []
+        self.definitions: dict[Operand, Definition] = {}  # of the results of `map`
         self._weight_names = weight_names
         self._tensors = 0
 
@@ -89,6 +90,7 @@ class Builder:
         if dtype == torch.int32:  # integers are computed in 64 bits
             body = make("wrap32", "int", body)
         self.kernels.append(Map(result.tensor, axes, index.dot(point, result.strides), body))
+        self.definitions[result] = definition
         return result
 
 

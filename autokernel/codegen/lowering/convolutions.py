@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from autokernel.codegen import index
 from autokernel.codegen.convolution import Axis, Convolution
@@ -17,10 +18,12 @@ from autokernel.codegen.lowering.builder import (
     rule,
 )
 from autokernel.codegen.lowering.contractions import contract, pack
+from autokernel.codegen.lowering.movement import Padding
 from autokernel.codegen.lowering.pointwise import apply
 from autokernel.codegen.lowering.reductions import reduce
 from autokernel.codegen.lowering.transposed import transposed_convolution
 from autokernel.codegen.lowering.windows import as_images, padded_channels_last, window_point
+from autokernel.codegen.size import varies
 
 _MIN_GROUP_COLUMNS = 4  # with fewer outputs per group, vectors run better along the channels
 
@@ -62,8 +65,8 @@ def _ordinary_convolution(
     narrow_groups = groups > 1 and group_outputs < _MIN_GROUP_COLUMNS
     fixed = all(type(size) is int for size in source.shape[1:])
     if not builder.for_gpu and fixed and len(window) <= 2 and (depthwise or not narrow_groups):
-        axes = map(Axis, source.shape[2:], window, stride, padding, dilation)
-        return _sliding(builder, source, weight, [*axes], groups, depthwise)
+        axes = map(Axis, source.shape[2:], window, stride, padding, dilation, padding)
+        return _sliding(builder, *_without_zero_padding(builder, source, [*axes]), weight, groups, depthwise)
 
     extents = [size + 2 * margin for size, margin in zip(source.shape[2:], padding, strict=True)]
     staged = padded_channels_last(builder, source, [-margin for margin in padding], extents)
@@ -105,8 +108,26 @@ def _ordinary_convolution(
     return as_images(contract(builder, (groups, math.prod(pixels), group_outputs), left, packed, run), pixels)
 
 
+def _without_zero_padding(builder: Builder, source: Operand, axes: list[Axis]) -> tuple[Operand, list[Axis]]:
+    """Zeros that an operator has put around the image become the convolution's own, and are never stored."""
+    padding = builder.definitions.get(source)
+    if not isinstance(padding, Padding) or padding.fill or any(padding.before[:2]):
+        return source, axes
+    inner = padding.source
+    margins = [
+        (before, outer - size - before)
+        for outer, size, before in zip(source.shape[2:], inner.shape[2:], padding.before[2:], strict=True)
+    ]
+    if inner.shape[:2] != source.shape[:2] or varies(*inner.shape[2:]) or min(map(min, margins)) < 0:
+        return source, axes
+    return inner, [
+        replace(axis, size=size, padding=axis.padding + before, trailing=axis.trailing + after)
+        for axis, size, (before, after) in zip(axes, inner.shape[2:], margins, strict=True)
+    ]
+
+
 def _sliding(
-    builder: Builder, source: Operand, weight: Operand, axes: Sequence[Axis], groups: int, depthwise: bool
+    builder: Builder, source: Operand, axes: Sequence[Axis], weight: Operand, groups: int, depthwise: bool
 ) -> Definition:
     """A Convolution over one or two axes. With one, the image is a single line."""
     outputs, group_inputs, *window = weight.shape

@@ -1,7 +1,9 @@
 """Operators that only move elements: joins, padding and gathers. Views need no rule."""
 
 import itertools
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from autokernel.codegen import index
@@ -16,6 +18,7 @@ from autokernel.codegen.lowering.builder import (
     element,
     padded,
     require,
+    require_fixed,
     rule,
 )
 from autokernel.codegen.lowering.pointwise import apply
@@ -43,12 +46,39 @@ def _concatenate(_: Builder, result: Result, parts: Sequence[Operand], axis: int
     return define
 
 
+@dataclass(frozen=True)
+class Padding:
+    """A Definition that a convolution can take apart."""
+
+    source: Operand
+    before: Sequence[int]
+    fill: float
+
+    def __call__(self, point: Point) -> Expr:
+        place = [index.shift(position, -margin) for position, margin in zip(point, self.before, strict=True)]
+        return padded(self.source, place, self.fill)
+
+
 @rule("constant_pad_nd")
 def _pad(_: Builder, result: Result, source: Operand, margins: Sequence[int], fill: float = 0) -> Definition:
-    before = [*[0] * (result.ndim - len(margins) // 2), *reversed(margins[::2])]
-    return lambda point: padded(
-        source, [index.shift(p, -b) for p, b in zip(point, before, strict=True)], fill
-    )
+    return Padding(source, [*[0] * (result.ndim - len(margins) // 2), *reversed(margins[::2])], fill)
+
+
+@rule("roll")
+def _roll(
+    _: Builder, result: Result, source: Operand, shifts: Sequence[int], axes: Sequence[int] = ()
+) -> Definition:
+    require_fixed([*shifts, *(result.shape[axis] for axis in axes or range(result.ndim))], "rolls")
+
+    def define(point: Point) -> Expr:
+        if not axes:
+            place = index.dot(point, index.contiguous_strides(result.shape), -shifts[0])
+            return source(index.unflatten(index.mod(place, math.prod(result.shape)), result.shape))
+        for shift, axis in zip(shifts, axes, strict=True):
+            point = _replaced(point, axis, index.mod(index.shift(point[axis], -shift), result.shape[axis]))
+        return source(point)
+
+    return define
 
 
 @rule("flip")

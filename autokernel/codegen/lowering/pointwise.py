@@ -59,13 +59,14 @@ def _comparison(op: str) -> None:
 
 for _name in ("mul", "neg", "maximum", "minimum"):
     _elementwise(_name, _primitive(_name))
-for _name in (*_FLOAT_FUNCTIONS, "div", "abs", "floor", "ceil"):
+for _name in (*_FLOAT_FUNCTIONS, "div", "floor", "ceil"):
     _elementwise(_name, _primitive(_name), only="float")
 for _name in ("and", "or", "not"):
     _elementwise(f"logical_{_name}", _primitive(_name))
     _elementwise(f"bitwise_{_name}", _primitive(_name), only="bool")
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _comparison(_name)
+_elementwise("abs", lambda x: apply("abs", x) if x.kind == "float" else apply("maximum", x, apply("neg", x)))
 _elementwise("relu", lambda x: apply("maximum", x, 0))
 _elementwise("clamp_min", _primitive("maximum"))
 _elementwise("clamp_max", _primitive("minimum"))

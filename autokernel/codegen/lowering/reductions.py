@@ -207,6 +207,8 @@ def _group_norm(
     epsilon: float,
 ) -> tuple[Definition, ...]:
     members, (image_stride, channel_stride, *pixel_strides) = channels // groups, source.strides
+    if channel_stride == 1 < members and math.prod(source.shape[2:]) > 1 and not builder.for_gpu:
+        return _group_norm_along_channels(builder, source, weight, bias, members, epsilon)
     grouped = replace(
         source,
         shape=(images, groups, members, *source.shape[2:]),
@@ -225,3 +227,47 @@ def _group_norm(
         return apply("add", scaled, bias(channel)) if bias else scaled
 
     return define, mean, scale
+
+
+def _group_norm_along_channels(
+    builder: Builder,
+    source: Operand,
+    weight: Operand | None,
+    bias: Operand | None,
+    members: int,
+    epsilon: float,
+) -> tuple[Definition, ...]:
+    """A group is a sliver of each pixel. So channels are summed side by side, and then joined in groups."""
+    over = _Reduction(source, range(2, len(source.shape)))
+    shape, corner = source.shape[:2], [index.literal(0)] * len(over.axes)
+
+    def member(point: Point, which: Expr) -> Point:
+        return [point[0], index.dot([index.floordiv(point[1], members), which], [members, 1])]
+
+    def group_mean(term: Callable[[Expr, Point], Expr]) -> Definition:
+        sums = builder.map(lambda point: over("sum", point, lambda x: term(x, point)), shape)
+        which = var(members)
+        return lambda point: apply(
+            "div", reduce("sum", [which], sums(member(point, which))), over.count * members
+        )
+
+    def first(point: Point) -> Expr:
+        return source([*member(point, index.literal(0)), *corner])
+
+    offset = group_mean(lambda x, point: apply("sub", x, first(point)))
+    mean = builder.map(lambda point: apply("add", first(point), offset(point)), shape)
+    variance = group_mean(lambda x, point: apply("mul", *[apply("sub", x, mean(point))] * 2))
+
+    def scale(point: Point) -> Expr:
+        return apply("div", 1, apply("sqrt", apply("add", variance(point), epsilon)))
+
+    factor = builder.map(lambda point: apply("mul", scale(point), weight(point[1:]) if weight else 1), shape)
+
+    def define(point: Point) -> Expr:
+        scaled = apply("mul", apply("sub", source(point), mean(point[:2])), factor(point[:2]))
+        return apply("add", scaled, bias(point[1:2])) if bias else scaled
+
+    def by_group(statistic: Definition) -> Definition:
+        return lambda point: statistic([point[0], index.dot(point[1:2], [members])])
+
+    return define, by_group(mean), by_group(scale)

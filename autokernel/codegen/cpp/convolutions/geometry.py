@@ -7,7 +7,9 @@ from autokernel.codegen.cpp.step import plan_struct
 
 
 def axis_type(axis: Axis) -> str:
-    return f"Axis<{axis.size}, {axis.window}, {axis.stride}, {axis.padding}, {axis.dilation}>"
+    return (
+        f"Axis<{axis.size}, {axis.window}, {axis.stride}, {axis.padding}, {axis.dilation}, {axis.trailing}>"
+    )
 
 
 def axis_types(kernel: Convolution) -> list[str]:

@@ -176,12 +176,15 @@ def _reads_in_place(kernel: Convolution) -> bool:
 
 def _taps_join(kernel: Convolution) -> bool:
     dense = index.stride_along(kernel.left.args[0], kernel.x) == kernel.channels
-    return dense and kernel.batch.attr == 1 and kernel.across.dilation == 1 and kernel.across.padding == 0
+    unpadded = kernel.across.padded_size == kernel.across.size
+    return dense and unpadded and kernel.batch.attr == 1 and kernel.across.dilation == 1
 
 
 def _on_a_copy(kernel: Convolution, name: str) -> Convolution:
     """The same convolution, of a padded channels-last tensor."""
-    down, across = (replace(a, size=a.size + 2 * a.padding, padding=0) for a in (kernel.down, kernel.across))
+    down, across = (
+        replace(axis, size=axis.padded_size, padding=0, trailing=0) for axis in (kernel.down, kernel.across)
+    )
     point = kernel.image, var(down.size), var(across.size), kernel.channel
     shape = tuple(variable.attr for variable in point)
     staged = Tensor(name, shape, index.contiguous_strides(shape))

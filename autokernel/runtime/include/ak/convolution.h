@@ -30,8 +30,7 @@ AK_INLINE void convolve(const Step& step, Index images, Pixel pixel, const float
   const auto find_run = [=](Index group, uint64_t row, Index segment) AK_LAMBDA {
     const Index y = row / Across::results % Down::results * Down::stride + segment / RUNS_ACROSS * Down::dilation;
     const Index x = row % Across::results * Across::stride + segment % RUNS_ACROSS * Across::dilation;
-    if ((Down::padding && !Down::holds(y - Down::padding)) || (Across::padding && !Across::holds(x - Across::padding)))
-      return &ZEROS<RUN>[0];
+    if (Down::is_padding(y) || Across::is_padding(x)) return &ZEROS<RUN>[0];
     const Index image = row / (Down::results * Across::results);
     return pixel(image, y - Down::padding, x - Across::padding) + group * Plan::channels;
   };

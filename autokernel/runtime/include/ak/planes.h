@@ -9,14 +9,14 @@ namespace ak {
 template <class Down, class Across, Index CHANNELS, class Read>
 AK_INLINE void stage_image(const Step& step, Index images, Read read, float* staged) {
   constexpr Index PIECE = 128, PIECES = ceil_div(Across::size, PIECE);
-  constexpr Index HEIGHT = Down::size + 2 * Down::padding, MARGIN = Across::padding * CHANNELS;
+  constexpr Index HEIGHT = Down::padded_size, MARGIN = Across::padding * CHANNELS;
   for_each<even>(step, images * HEIGHT * PIECES, [&](Index unit) {
     const Index image = unit / PIECES / HEIGHT, y = unit / PIECES % HEIGHT - Down::padding;
     const Index begin = unit % PIECES * PIECE, end = least(begin + PIECE, Across::size);
-    float* const line = staged + unit / PIECES * (Across::size * CHANNELS + 2 * MARGIN) + MARGIN;
+    float* const line = staged + unit / PIECES * Across::padded_size * CHANNELS + MARGIN;
     const auto clear = [](float* first, Index count) { __builtin_memset(first, 0, count * sizeof(float)); };
     if (begin == 0) clear(line - MARGIN, MARGIN);
-    if (end == Across::size) clear(line + end * CHANNELS, MARGIN);
+    if (end == Across::size) clear(line + end * CHANNELS, Across::trailing * CHANNELS);
     if (!Down::holds(y)) return clear(line + begin * CHANNELS, (end - begin) * CHANNELS);
     constexpr Index WHOLE = CHANNELS / W * W;
     for (Index channel = 0; channel < WHOLE; channel += W)

@@ -10,11 +10,14 @@
 
 namespace ak {
 
-template <Index SIZE, Index WINDOW, Index STRIDE, Index PADDING, Index DILATION>
+// PADDING zeros come before the pixels, and TRAILING after them.
+template <Index SIZE, Index WINDOW, Index STRIDE, Index PADDING, Index DILATION, Index TRAILING = PADDING>
 struct Axis {
   static constexpr Index size = SIZE, window = WINDOW, stride = STRIDE, padding = PADDING, dilation = DILATION;
-  static constexpr Index results = (SIZE + 2 * PADDING - DILATION * (WINDOW - 1) - 1) / STRIDE + 1;
+  static constexpr Index trailing = TRAILING, padded_size = PADDING + SIZE + TRAILING;
+  static constexpr Index results = (padded_size - DILATION * (WINDOW - 1) - 1) / STRIDE + 1;
   static AK_INLINE bool holds(Index position) { return uint64_t(position) < uint64_t(SIZE); }
+  static AK_INLINE bool is_padding(Index padded_position) { return padded_size > SIZE && !holds(padded_position - PADDING); }
 };
 
 constexpr Index LINE = 16;  // floats in a cache line
