@@ -28,7 +28,8 @@ class Scaled(nn.Module):
 
 
 @pytest.fixture(autouse=True)
-def without_gradients():
+def seeded_and_without_gradients():
+    torch.manual_seed(0)  # with some weights the ReLU gives only zeros, which hide a change
     with torch.no_grad():
         yield
 
