@@ -130,13 +130,13 @@ def test_convolutions_take_their_epilogues_and_run_channels_last():
 
 def test_wide_one_dimensional_convolutions_run_channels_last(tmp_path):
     model = nn.Sequential(
-        *(nn.Conv1d(3, 32, 3, 2, 1), nn.GELU(), nn.ConstantPad1d((4, 0), 0.0)),
-        *(nn.Conv1d(32, 40, 3, dilation=2), nn.GELU(), nn.ConvTranspose1d(40, 32, 4, 2, 1, 1)),
+        *(nn.Conv1d(3, 32, 3, 2, 1), nn.GroupNorm(4, 32), nn.ConstantPad1d((4, 0), 0.0)),
+        *(nn.Conv1d(32, 40, 3, dilation=2), nn.BatchNorm1d(40), nn.ConvTranspose1d(40, 32, 4, 2, 1, 1)),
     )
     x = torch.randn(2, 3, 21)
     (graph,), _ = capture_module(model, x)
     regions = cut_regions(graph)
-    (middle,) = [region for region in regions if region.name == "constant_pad_nd_convolution_gelu"]
+    (middle,) = [region for region in regions if region.name == "constant_pad_nd_convolution_batch_norm"]
     assert [middle.spec(node).strides[1] for node in (*middle.inputs, *middle.outputs)] == [1, 1]
     (result,) = run_with_problems(graph, regions, tmp_path)
     torch.testing.assert_close(result, model(x), check_stride=True)

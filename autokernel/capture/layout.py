@@ -14,6 +14,7 @@ from autokernel.capture.simplify import returned_memory, same_layout, simplify
 aten = torch.ops.aten
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_CHANNEL_NORMS = ("_native_batch_norm_legit_no_training", "native_group_norm")
 _MIN_LINE_CHANNELS = 32  # with fewer, a 1-D convolution runs better along its pixels
 
 
@@ -33,7 +34,7 @@ def channels_last(original: fx.Graph, for_gpu: bool) -> fx.Graph | None:
     with value(next(filter(_wants_channels_last, graph.nodes))).fake_mode:  # type: ignore[attr-defined]
         for node in list(graph.nodes):
             if _wants_channels_last(node) and value(node).dim() == 3:
-                _lift_to_an_image(node)
+                _lift_convolution(node)
         for node in list(graph.nodes):
             if node.op == "call_function" and node.all_input_nodes:
                 _propagate(node)
@@ -94,7 +95,7 @@ def _wants_channels_last(node: fx.Node) -> bool:
     )
 
 
-def _lift_to_an_image(node: fx.Node) -> None:
+def _lift_convolution(node: fx.Node) -> None:
     """ATen makes a 1-D convolution channels-first, but keeps the layout of an image that is one line high."""
     source, weight = operand(node, "input"), operand(node, "weight")
 
@@ -111,14 +112,29 @@ def _lift_to_an_image(node: fx.Node) -> None:
     for position, argument in enumerate(aten.convolution.default._schema.arguments):
         if argument.name in down:
             node.update_arg(position, [down[argument.name], *operand(node, argument.name)])
-    evaluate(node)
-    with node.graph.inserting_after(node):
-        line = node.graph.call_function(aten.squeeze.dim, (node, 2))
-    node.replace_all_uses_with(line, lambda user: user is not line)
+    _hand_on_as_a_line(node)
+
+
+def _lift_norm(norm: fx.Node) -> None:
+    """On a line, it would put the channels first again."""
+    norm.update_arg(0, insert_call(norm, aten.unsqueeze.default, norm.args[0], 2))
+    evaluate(norm)
+    for result in norm.users:
+        if result.args[1] == 0:
+            _hand_on_as_a_line(result)
+
+
+def _hand_on_as_a_line(image: fx.Node) -> None:
+    with image.graph.inserting_after(image):
+        line = image.graph.call_function(aten.squeeze.dim, (image, 2))
+    image.replace_all_uses_with(line, lambda user: user is not line)
+    evaluate(image)
     evaluate(line)
 
 
 def _propagate(node: fx.Node) -> None:
+    if op_name(node) in _CHANNEL_NORMS and _is_channels_last_line(value(node.all_input_nodes[0])):
+        _lift_norm(node)
     if _wants_channels_last(node):
         for source in node.all_input_nodes:
             wanted = _FORMATS.get(value(source).dim())
@@ -127,6 +143,10 @@ def _propagate(node: fx.Node) -> None:
     elif _refuses_its_operand(node):
         _read_copy(node, node.all_input_nodes[0], torch.contiguous_format)
     evaluate(node)
+
+
+def _is_channels_last_line(tensor: torch.Tensor) -> bool:
+    return tensor.dim() == 3 and always(tensor.stride(1) == 1) and not always(tensor.stride(2) == 1)
 
 
 def _refuses_its_operand(node: fx.Node) -> bool:
