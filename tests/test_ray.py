@@ -18,11 +18,16 @@ def run_apart(*arguments):
     with tempfile.TemporaryDirectory(prefix="ray") as home:  # short, for the sake of Ray's sockets
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # the head then skips its probe for a cloud
         switches = dict.fromkeys(("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"), "0")
-        return subprocess.run(
+        switches["RAY_agent_register_timeout_ms"] = "300000"  # a node ends if its agents are slow to start
+        result = subprocess.run(
             [*WITH_LOOPBACK, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments],
             env={**os.environ, **switches, "HOME": home, "RAY_TMPDIR": home, loopback_cluster.VARIABLE: "1"},
             timeout=1200,
         )
+        if result.returncode:  # a driver whose node dies exits with no word of the cause
+            for log in sorted(Path(home).glob("ray/session_latest/logs/raylet*")):
+                print(log.name, *log.read_text(errors="replace").splitlines()[-20:], sep="\n")
+        return result
 
 
 def test_on_a_cluster_of_two_worker_nodes(tmp_path):
