@@ -30,7 +30,6 @@ def channels_last(original: fx.Graph, for_gpu: bool) -> fx.Graph | None:
     ):
         return None
     graph = copy.deepcopy(original)
-    before = [result and result.meta.get("val") for result in results(graph)]
     with value(next(filter(_wants_channels_last, graph.nodes))).fake_mode:  # type: ignore[attr-defined]
         for node in list(graph.nodes):
             if _wants_channels_last(node) and value(node).dim() == 3:
@@ -38,12 +37,12 @@ def channels_last(original: fx.Graph, for_gpu: bool) -> fx.Graph | None:
         for node in list(graph.nodes):
             if node.op == "call_function" and node.all_input_nodes:
                 _propagate(node)
-        for result, traced in zip(results(graph), before, strict=True):
-            if result is None or same_layout(value(result), traced):
+        for result, traced in zip(results(graph), results(original), strict=True):
+            if result is None or same_layout(value(result), value(traced)):
                 continue
             if base(result).op == "placeholder":
                 return None
-            _restore(graph.output_node(), result, traced)
+            _restore(graph.output_node(), result, value(traced))
     simplify(graph)
     return graph
 
